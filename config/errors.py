@@ -1,0 +1,44 @@
+"""The root of every error that is reported without a traceback."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_CREDENTIALS = re.compile(r"(://[^:/\s]*:)(?!PASSWORD@HOST).*@|([Pp]assword=)[^\s`]+")
+
+
+class RecrawlError(Exception):
+    """Its message says what is wrong, where, and what to do. One problem per line."""
+
+    code = "error"
+    exit_status = 1
+
+    def __str__(self) -> str:
+        # Messages quote wrong values, and a database URL may have been put in any variable.
+        return _CREDENTIALS.sub(lambda m: f"{m[1]}***@" if m[1] else f"{m[2]}***", super().__str__())
+
+
+class SettingsError(RecrawlError):
+    code = "settings"
+    exit_status = 2
+
+
+class UsageError(RecrawlError):
+    code = "usage"
+    exit_status = 2
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    folded = {choice.casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.casefold(), folded, n=1, cutoff=cutoff)
+    return folded[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that leads from a wrong name to the right one."""
+    names = sorted(choices)
+    if match := nearest(word, names):
+        return f"Did you mean `{match}`?"
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(names[:12])}{', ...' if len(names) > 12 else '.'}"

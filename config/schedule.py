@@ -1,0 +1,117 @@
+"""Schedules with cron's own meaning. Instants go in and come out in UTC."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta, tzinfo
+
+from cronsim import CronSim, CronSimError
+
+from config.errors import suggest
+from config.times import EPOCH, parse_duration
+
+_MACROS = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_FIELDS = {
+    "minute": "0-59",
+    "hour": "0-23",
+    "day-of-month": "1-31",
+    "month": "1-12 or jan-dec",
+    "day-of-week": "0-7 or sun-sat",
+}
+_TERM = r"(\*|([0-9]{1,2}|[a-z]{3})(-([0-9]{1,2}|[a-z]{3}))?)(/[0-9]{1,4})?"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Cron fields, or an interval counted from the Unix epoch. With neither, it never fires."""
+
+    text: str
+    zone: tzinfo
+    fields: str | None = None
+    every: timedelta | None = None
+
+    @classmethod
+    def parse(cls, text: str, zone: tzinfo) -> "Schedule":
+        words = text.lower().split()
+        text = " ".join(words)
+        if text == "off":
+            return cls(text, zone)
+        if words[:1] == ["@every"]:
+            every = parse_duration(" ".join(words[1:]))
+            if every.microseconds:
+                raise ValueError(f"`{text}` is not a whole number of seconds. The shortest is `@every 1s`.")
+            return cls(text, zone, every=every)
+        if text.startswith("@") and words[0] not in _MACROS:
+            raise ValueError(f"`{words[0]}` is not a schedule. {suggest(words[0], [*_MACROS, '@every'])}")
+        schedule = cls(text, zone, fields=_checked_fields(_MACROS.get(text, text).split()))
+        if schedule.next_after(EPOCH) is None:
+            raise ValueError(f"`{text}` never fires: that month has no such day. Correct the day or the month.")
+        return schedule
+
+    @property
+    def is_off(self) -> bool:
+        return not (self.fields or self.every)
+
+    @property
+    def identity(self) -> str:
+        """Equal for two schedules that are known to fire at the same times."""
+        return f"{self.fields} {self.zone}" if self.fields else str(self.every or "off")
+
+    def next_after(self, moment: datetime) -> datetime | None:
+        if self.every:
+            return EPOCH + ((moment - EPOCH) // self.every + 1) * self.every
+        if not self.fields:
+            return None
+        try:
+            times = (time.astimezone(UTC) for time in CronSim(self.fields, moment.astimezone(self.zone)))
+        except CronSimError:  # the fields are valid one by one, so this is a 30th of February
+            return None
+        # Inside a repeated hour cronsim offers the first occurrence, which is already past.
+        return next((time for time in times if time > moment), None)
+
+    def upcoming(self, moment: datetime, count: int) -> list[datetime]:
+        times: list[datetime] = []
+        while len(times) < count and (time := self.next_after(times[-1] if times else moment)):
+            times.append(time)
+        return times
+
+    def latest(self, *, after: datetime, until: datetime) -> datetime | None:
+        """The last time in (after, until]. Found going forwards, as cronsim skips a run going backwards."""
+        window, start, found = timedelta(seconds=1), until, None
+        while found is None and start > after:
+            start = max(after, until - window)
+            window *= 8
+            while (time := self.next_after(found or start)) and time <= until:
+                found = time
+        return found
+
+
+def _checked_fields(fields: list[str]) -> str:
+    if len(fields) == 6 and re.fullmatch(r"[-0-9*?/,]+|(sun|mon|tue|wed|thu|fri|sat)\S*", fields[5]):
+        raise ValueError("it has six fields, but cron has five, without seconds or years. Drop one, or use @every 30s.")
+    if len(fields) > 5 or (len(fields) > 1 and fields[0] in _MACROS):
+        raise ValueError("it looks like a whole crontab line. Keep the five time fields and drop the command.")
+    if len(fields) < 5:
+        raise ValueError(f"a schedule has five fields ({', '.join(_FIELDS)}), such as `0 5 * * *`; not {len(fields)}.")
+    # Sunday ends a range as 7; cronsim would take `fri-sun` as running backwards.
+    weekdays = re.sub(r"\b(?!sun|0)(\w+)-(sun|0)\b", r"\1-7", fields[4])
+    fields = [*fields[:4], weekdays]
+    for index, (name, allowed) in enumerate(_FIELDS.items()):
+        alone = " ".join(field if position == index else "*" for position, field in enumerate(fields))
+        try:
+            CronSim(alone, EPOCH)
+            valid = re.fullmatch(f"{_TERM}(,{_TERM})*", fields[index]) is not None
+        except (CronSimError, ValueError):
+            valid = False
+        if not valid:
+            raise ValueError(
+                f"`{fields[index][:40]}` is not a valid {name} field. Use {allowed}, `*`, a-b, steps or lists."
+            )
+    return " ".join(fields)

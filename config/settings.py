@@ -1,0 +1,146 @@
+"""Every variable, with its default. `RECRAWL_URLS_TABLE` is the field `urls_table`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SecretStr
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from config import values as v
+from config.database_url import DatabaseUrl
+from config.envfile import PREFIX
+from config.errors import SettingsError
+from config.textfile import read_text, unquote
+
+DEFAULT_COOLDOWN_TABLE = "domain_cooldowns"
+
+
+def variable(field: str) -> str:
+    return PREFIX + field.upper()
+
+
+def _default(text: str) -> Any:
+    return Field(default=text, validate_default=True)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(frozen=True, validate_default=False, arbitrary_types_allowed=True)
+
+    database_url: v.Url | None = None
+    database_url_file: Path | None = None
+    database_password: SecretStr | None = None
+    database_password_file: Path | None = None
+    database_timeout: v.Timeout = _default("30s")
+    timezone: v.Zone
+
+    urls_table: str = "urls"
+    urls_status_column: str = "visited"
+    urls_url_column: str = "url"
+    urls_host_column: str | None = None
+    urls_status_pending: str = "0"
+    urls_status_visited: str = "1"
+    urls_status_skipped: v.Labels = _default("-1")
+    urls_where: v.Condition | None = None
+    reset_schedule: v.When = _default("0 5 * * *")
+
+    state_enabled: bool = True
+    state_schema: str | None = None
+    lease_duration: v.Timeout = _default("30s")
+    history_limit: v.Count = _default("1000")
+
+    retry_backoff: v.DurationsOrOff = None
+    retry_max_attempts: v.CountOrOff = None
+    retry_max_per_host: v.CountOrOff = None
+
+    cooldown_enabled: bool = False
+    cooldown_schedule: v.When = _default("* * * * *")
+    cooldown_table: str = DEFAULT_COOLDOWN_TABLE
+    cooldown_host_column: str = "domain"
+    cooldown_time_column: str = "cooldown_until"
+    cooldown_flag_column: str | None = None
+    cooldown_time_format: Annotated[Literal["datetime", "epoch", "epoch_ms", "epoch_us"], v.Lower] = "datetime"
+    cooldown_timezone: v.Zone | None = None
+    cooldown_duration: v.DurationOrOff = None
+    cooldown_expire: Annotated[Literal["delete", "clear", "keep"] | None, v.Lower] = None
+    cooldown_subdomains: bool = False
+    cooldown_requeue: bool = False
+
+    throttle_idle: v.Share = _default("0")
+    throttle_max_threads: v.CountOrOff = None
+    throttle_replica_url: v.Url | None = None
+    throttle_max_lag: v.Duration = _default("2s")
+
+    crontab: Path | None = None
+    crontab_timeout: v.DurationOrOff = None
+
+    metrics_address: v.AddressOrOff = _default("127.0.0.1:9753")
+    metrics_count_interval: v.DurationOrOff = _default("1m")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], v.Lower] = "info"
+    log_format: Annotated[Literal["text", "json"], v.Lower] = "text"
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *_: PydanticBaseSettingsSource,
+        **__: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # config.loading merges and cleans the environment and the env file
+
+    @property
+    def has_database(self) -> bool:
+        return bool(self.database_url or self.database_url_file)
+
+    @property
+    def has_queue_jobs(self) -> bool:
+        return self.cooldown_enabled or not self.reset_schedule.is_off
+
+    @property
+    def has_retry_policy(self) -> bool:
+        return bool(self.retry_backoff or self.retry_max_attempts or self.retry_max_per_host)
+
+    def connection(self) -> DatabaseUrl:
+        """Where and how to connect now: the secrets' files are read on every call."""
+        url, source = self.database_url, "database_url_file"
+        password = self.database_password.get_secret_value() if self.database_password else None
+        try:
+            if self.database_url_file:
+                url = DatabaseUrl.parse(unquote(read_text(self.database_url_file).strip()))
+            source = "database_password_file"
+            if self.database_password_file:
+                password = read_text(self.database_password_file).rstrip("\r\n")
+        except ValueError as error:
+            raise SettingsError(f"{variable(source)}: {error}") from None
+        if url is None:
+            raise SettingsError(
+                "RECRAWL_DATABASE_URL: it is not set. Set it to the crawler's database: mysql://USER:PASSWORD@HOST/NAME."
+            )
+        return replace(url, password=password) if password else url
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        """Settings that are valid alone but not together, as (field, problem)."""
+        for secret in ("database_url", "database_password"):
+            if getattr(self, secret) and getattr(self, f"{secret}_file"):
+                yield secret, f"{variable(secret)}_FILE is set too. Keep one of them."
+        statuses = [self.urls_status_pending, *self.urls_status_skipped]
+        if self.urls_status_pending in self.urls_status_skipped:
+            yield "urls_status_skipped", "it includes the pending value. Give each status a value of its own."
+        elif "urls_status_visited" in self.model_fields_set and self.urls_status_visited in statuses:
+            yield "urls_status_visited", "it equals the pending or a skipped value. Give each a value of its own."
+        if self.has_retry_policy and not self.state_enabled:
+            yield (
+                "state_enabled",
+                "the RECRAWL_RETRY_* policies count attempts in our tables. Enable it, or unset them.",
+            )
+        if not self.cooldown_enabled:
+            return
+        if self.cooldown_expire is None and self.cooldown_table != DEFAULT_COOLDOWN_TABLE:
+            yield "cooldown_expire", "say what happens to an expired row of this table: delete, clear or keep."
+        if self.cooldown_requeue and self.cooldown_expire == "keep":
+            yield (
+                "cooldown_requeue",
+                "a row that is kept would expire in every run. Use delete or clear, or unset this.",
+            )

@@ -1,0 +1,32 @@
+"""Small text files as editors save them: with a byte order mark, or any line ending."""
+
+import codecs
+import re
+from pathlib import Path
+
+MAX_BYTES = 1_000_000
+
+
+def read_text(path: Path) -> str:
+    """Bytes that are not UTF-8 are kept as surrogates, so that they reach a command or a login unchanged."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is larger than 1 MB. Check that it is the right file.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    return data.decode("utf-8-sig", "surrogateescape")
+
+
+def split_lines(text: str) -> list[str]:
+    return re.split(r"\r*\n|\r", text)
+
+
+def unquote(value: str) -> str:
+    """Drop one pair of quotes that encloses the whole value."""
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]:
+        return value[1:-1]
+    return value
