@@ -1,0 +1,1 @@
+"""The work: what runs, against which tables, and what is recorded."""

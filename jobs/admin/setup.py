@@ -1,0 +1,50 @@
+"""`migrate`: our tables, and the default cooldown table for a crawler that has none."""
+
+import sqlalchemy as sa
+import structlog
+
+from jobs.crawl.cooldowns import default_table
+from jobs.errors import LoginRefused, Unreachable
+from jobs.queue import Queue
+from jobs.state.migrate import VERSION_TABLE, migration_sql, stored_revision
+from jobs.state.tables import State
+
+log = structlog.get_logger()
+
+
+def create_tables(queue: Queue) -> bool:
+    """Whether anything was changed."""
+    changed = queue.migrate()
+    if (table := default_table(queue.settings, queue.database.url.schema)) is not None:
+        with queue.database.connect() as conn:
+            if not sa.inspect(conn).has_table(table.name, table.schema):
+                conn.execute(sa.schema.CreateTable(table, if_not_exists=True))
+                return True
+    return changed
+
+
+def setup_sql(queue: Queue) -> str:
+    """What is missing from the database, or everything if it cannot be asked."""
+    database, schema, dialect = queue.database, queue.state_schema, queue.database.engine.dialect
+    statements: list[sa.schema.BaseDDLElement] = []
+    if queue.settings.state_schema:
+        statements.append(sa.schema.CreateSchema(queue.settings.state_schema, if_not_exists=True))
+    if (table := default_table(queue.settings, database.url.schema)) is not None:
+        statements.append(sa.schema.CreateTable(table, if_not_exists=True))
+    script = "".join(f"{str(statement.compile(dialect=dialect)).strip()};\n\n" for statement in statements)
+    if not queue.settings.state_enabled:
+        return script
+    try:
+        start = stored_revision(database, schema)
+    except (Unreachable, LoginRefused) as error:
+        log.warning("printing the statements of a first install", error=error.cause)
+        start = None
+    script += migration_sql(database, schema, start)
+    if database.url.family != "sqlite":
+        tables = [*State(database, schema, "").metadata.tables.values(), sa.table(VERSION_TABLE, schema=schema)]
+        script += "-- The daemon's account needs:\n"
+        if schema and database.url.family == "postgresql":
+            script += f"-- GRANT USAGE ON SCHEMA {dialect.identifier_preparer.quote_schema(schema)} TO <account>;\n"
+        for name in map(dialect.identifier_preparer.format_table, tables):
+            script += f"-- GRANT SELECT, INSERT, UPDATE, DELETE ON {name} TO <account>;\n"
+    return script

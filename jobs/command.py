@@ -1,0 +1,180 @@
+"""Running one crontab line: a shell in a process group of its own, with its output sent to the log."""
+
+import codecs
+import os
+import pwd
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta
+from threading import Event
+
+import structlog
+
+from config.crontab import DEFAULT_PATH, Command
+from config.envfile import PREFIX
+from config.times import format_duration, utc_now
+from jobs.result import Counts, Failure, Observer, RunResult
+from jobs.state.lease import instance_name
+
+log = structlog.get_logger()
+
+KILL_AFTER = 5.0  # seconds from SIGTERM to SIGKILL
+LONGEST_LINE = 8192  # characters; a longer line is logged in pieces
+_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+_STOPPED = Failure("interrupted", "It was ended because recrawl was told to stop. It runs again at its next time.")
+
+
+def run_command(
+    command: Command,
+    *,
+    timeout: timedelta | None,
+    stop: Event,
+    observer: Observer,
+    scheduled_at: datetime | None = None,
+) -> RunResult:
+    observer.started(command.name)
+    started_at, began = utc_now(), time.monotonic()
+    error = _execute(command, timeout, stop)
+    result = RunResult(
+        job=command.name,
+        status="success" if error is None else "interrupted" if error is _STOPPED else "failure",
+        scheduled_at=scheduled_at,
+        started_at=started_at,
+        finished_at=utc_now(),
+        duration_seconds=time.monotonic() - began,
+        instance=instance_name(),
+        error=error,
+    )
+    observer.finished(result, Counts())
+    return result
+
+
+def environment(command: Command, inherited: Mapping[str, str]) -> dict[str, str]:
+    defaults = {"PATH": DEFAULT_PATH, "HOME": "/", "LOGNAME": str(os.getuid())}
+    with suppress(KeyError):  # a container may run under a number that has no account
+        account = pwd.getpwuid(os.getuid())
+        defaults |= {"HOME": account.pw_dir, "LOGNAME": account.pw_name}
+    passed_on = {
+        name: value
+        for name, value in inherited.items()
+        if not name.upper().startswith(PREFIX) and name not in _SYSTEMD_VARIABLES
+    }
+    # The line was written for cron's shell, whatever shell started us.
+    return defaults | passed_on | {"SHELL": "/bin/sh"} | command.variables
+
+
+def _execute(command: Command, timeout: timedelta | None, stop: Event) -> Failure | None:
+    env = environment(command, os.environ)
+    home = env["HOME"] if "HOME" in command.variables or os.access(env["HOME"], os.X_OK) else "/"
+    pipe = subprocess.PIPE
+    try:
+        process = subprocess.Popen(
+            [env["SHELL"], "-c", command.script],
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            bufsize=0,
+            cwd=home,
+            env=env,
+            start_new_session=True,
+        )
+    except (OSError, UnicodeError) as error:
+        return Failure(
+            "cannot_start", f"Line {command.line} did not start: {error}. Check SHELL and HOME in the crontab."
+        )
+
+    deadline = time.monotonic() + timeout.total_seconds() if timeout else float("inf")
+    with process, selectors.DefaultSelector() as selector:
+        pipes = _Pipes(selector, process, command)
+        # As with cron, the job lasts until its output is closed, also by whatever it left in the background.
+        while (pipes.are_open or process.poll() is None) and not stop.is_set() and time.monotonic() < deadline:
+            pipes.pump(0.2 if pipes.are_open else 0.02)
+        if pipes.are_open or process.poll() is None:
+            _end_group(process, pipes)
+            if timeout and time.monotonic() >= deadline:
+                limit = format_duration(timeout)
+                return Failure(
+                    "timeout", f"It was ended after {limit}. Raise RECRAWL_CRONTAB_TIMEOUT if it needs longer."
+                )
+            return _STOPPED
+    if status := process.returncode:
+        how = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
+        return Failure("exit_status", f"The command on line {command.line} {how}. Its output says why.")
+    return None
+
+
+def _end_group(process: subprocess.Popen[bytes], pipes: "_Pipes") -> None:
+    def send(number: int) -> bool:
+        process.poll()  # our own zombie would count as a member
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, number)
+            return True
+        return False
+
+    send(signal.SIGTERM)
+    deadline = time.monotonic() + KILL_AFTER
+    while send(0) and time.monotonic() < deadline:
+        pipes.pump(0.05)
+    send(signal.SIGKILL)
+    pipes.pump(0)
+    pipes.close()
+
+
+class _Pipes:
+    """Feeds the input and logs the output without blocking on either, in bounded memory."""
+
+    def __init__(self, selector: selectors.BaseSelector, process: subprocess.Popen[bytes], command: Command) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self._selector, self._job, self._stdin = selector, command.name, process.stdin
+        self._input = command.stdin.encode(errors="surrogateescape")
+        self._unfinished = {"stdout": "", "stderr": ""}
+        self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in self._unfinished}
+        os.set_blocking(process.stdin.fileno(), False)
+        selector.register(process.stdin, selectors.EVENT_WRITE)
+        selector.register(process.stdout, selectors.EVENT_READ, "stdout")
+        selector.register(process.stderr, selectors.EVENT_READ, "stderr")
+
+    @property
+    def are_open(self) -> bool:
+        return bool(self._unfinished)
+
+    def pump(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            if key.data is None:
+                self._feed()
+            elif data := os.read(key.fd, 65536):
+                self._log(key.data, self._decoders[key.data].decode(data))
+            else:
+                self._selector.unregister(key.fileobj)
+                self._finish(key.data)
+
+    def close(self) -> None:
+        for stream in list(self._unfinished):
+            self._finish(stream)
+
+    def _feed(self) -> None:
+        try:
+            self._input = self._input[self._stdin.write(self._input) or 0 :]
+        except BrokenPipeError:
+            self._input = b""
+        if not self._input:
+            self._selector.unregister(self._stdin)
+            self._stdin.close()
+
+    def _log(self, stream: str, text: str) -> None:
+        *lines, rest = (self._unfinished[stream] + text).split("\n")
+        while len(rest) > LONGEST_LINE:
+            lines.append(rest[:LONGEST_LINE])
+            rest = rest[LONGEST_LINE:]
+        self._unfinished[stream] = rest
+        for line in lines:
+            for start in range(0, len(line), LONGEST_LINE):
+                log.info("output", job=self._job, stream=stream, line=line[start : start + LONGEST_LINE].rstrip("\r"))
+
+    def _finish(self, stream: str) -> None:
+        self._log(stream, self._decoders[stream].decode(b"", final=True) + "\n")
+        del self._unfinished[stream]

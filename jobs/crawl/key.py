@@ -1,0 +1,122 @@
+"""Paging through a unique index, whatever its columns are."""
+
+import json
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+from jobs.sql.dialect import Column, Condition, Dialect, Query
+from jobs.sql.integers import in_integers
+
+Key: TypeAlias = Any  # an int under a single integer column, else a tuple of column values
+SqlType: TypeAlias = sa.types.TypeEngine[Any]
+
+# These do not compare equal to the value that is read from them, or do not compare in the order of their index.
+UNUSABLE_TYPES = (sa.Float, sa.JSON, sa.Time, sa.Interval, sa.ARRAY, mysql.SET, mysql.BIT)
+
+
+@dataclass(frozen=True, eq=False)
+class KeyIndex:
+    name: str
+    columns: tuple[Column, ...]
+    types: tuple[SqlType, ...]
+    is_integer: bool
+    dialect: Dialect
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def longest_list(self) -> int:
+        """Past this, MySQL may give up on range access for the list and scan instead."""
+        return 5000 if self.is_integer else 1000 // len(self.columns)
+
+    def of(self, row: Sequence[Any]) -> Key:
+        """The key of a row that starts with the key's columns."""
+        if self.is_integer:
+            return row[0]
+        values = row[: len(self.columns)]
+        return tuple(v if isinstance(v, int | float | str | bytes | Decimal) else str(v) for v in values)
+
+    def fits(self, key: Key) -> bool:
+        return isinstance(key, int) if self.is_integer else isinstance(key, tuple) and len(key) == len(self.columns)
+
+    def fetch(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Key]:
+        """Run a query for the key's columns. With a limit, the first keys in the database's order."""
+        query = query.order_by(*self.columns) if limit else query
+        if self.is_integer:
+            return sorted(self.dialect.integers(conn, query, limit))
+        return [self.of(row) for row in conn.execute(query.limit(limit))]
+
+    def among(self, keys: Sequence[Key]) -> Condition:
+        if self.is_integer:
+            return in_integers(self.columns[0], keys)
+        if len(self.columns) == 1:
+            return self.columns[0].in_([key[0] for key in keys])
+        return self.dialect.rows_among(self.columns, keys)
+
+    def between(self, after: Key | None, upto: Key) -> Condition:
+        upper = self._beyond(upto, "<", inclusive=True)
+        return upper if after is None else self._beyond(after, ">", inclusive=False) & upper
+
+    def _values(self, key: Key) -> tuple[Any, ...]:
+        return (key,) if self.is_integer else tuple(key)
+
+    def _beyond(self, key: Key, side: str, *, inclusive: bool) -> Condition:
+        """Spelt out as `a >= x AND (a > x OR b > y)`, because `(a, b) > (x, y)` can get a full scan."""
+        rest: Condition | None = None
+        for column, kind, value in reversed(list(zip(self.columns, self.types, self._values(key), strict=True))):
+            strictly, or_equal = (_compare(column, kind, operator, value) for operator in (side, f"{side}="))
+            rest = (or_equal if inclusive else strictly) if rest is None else or_equal & (strictly | rest)
+        assert rest is not None
+        return rest
+
+    def dump(self, keys: Iterable[Key]) -> str:
+        return json.dumps(list(keys), default=_tag, separators=(",", ":"))
+
+    def load(self, text: str) -> list[Key]:
+        return [tuple(key) if isinstance(key, list) else key for key in json.loads(text, object_hook=_untag)]
+
+    def parse(self, text: str) -> Key:
+        """A key as a person types it: columns separated by commas, binary values in hex."""
+        parts = text.split(",", len(self.columns) - 1)
+        return self.of([_parse(part, kind) for part, kind in zip(parts, self.types, strict=True)])
+
+    def show(self, key: Key) -> str:
+        return ",".join(value.hex() if isinstance(value, bytes) else str(value) for value in self._values(key))
+
+
+def _compare(column: Column, kind: SqlType, operator: str, value: Any) -> Condition:
+    if not isinstance(kind, mysql.ENUM):
+        return column.bool_op(operator)(value)
+    # MySQL sorts an ENUM by position but compares it as text. Position 0 is the empty string of an invalid value.
+    labels = kind.enums if "" in kind.enums else ["", *kind.enums]
+    place = labels.index(value)
+    beyond = labels[place + 1 :] if operator[0] == ">" else labels[:place]
+    return column.in_([*beyond, value] if "=" in operator else beyond)
+
+
+def _parse(text: str, kind: SqlType) -> Any:
+    if isinstance(kind, sa.Integer):
+        return int(text)
+    if isinstance(kind, sa.Uuid):
+        return uuid.UUID(text)
+    if isinstance(kind, sa.types._Binary):
+        return bytes.fromhex(text.removeprefix("0x").replace("-", ""))
+    if isinstance(kind, sa.Numeric):
+        return Decimal(text)
+    return text
+
+
+def _tag(value: bytes | Decimal) -> dict[str, str]:
+    return {"hex": value.hex()} if isinstance(value, bytes) else {"decimal": str(value)}
+
+
+def _untag(tagged: dict[str, str]) -> bytes | Decimal:
+    return bytes.fromhex(tagged["hex"]) if "hex" in tagged else Decimal(tagged["decimal"])

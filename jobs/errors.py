@@ -1,0 +1,81 @@
+"""What can go wrong in a job. `code` and `exit_status` are public."""
+
+from config.errors import RecrawlError
+
+
+class MappingError(RecrawlError):
+    """The settings do not fit the crawler's tables."""
+
+    code = "mapping"
+    exit_status = 2
+
+
+class StateError(RecrawlError):
+    """Our own tables cannot be created, or are from a later release."""
+
+    code = "state"
+    exit_status = 2
+
+
+class DatabaseError(RecrawlError):
+    code = "database"
+    remedy = "Look for the cause in the server's log."
+
+    @property
+    def cause(self) -> str:
+        """The message without its remedy, for a caller that knows a better one."""
+        return str(self).partition(self.remedy)[0].strip()
+
+
+class Unreachable(DatabaseError):
+    code = "database_unreachable"
+    remedy = "Check that the server is up, and the host and port in RECRAWL_DATABASE_URL."
+
+
+class LoginRefused(DatabaseError):
+    code = "database_login"
+    exit_status = 2
+    remedy = "Check the user, password, database name and TLS options in RECRAWL_DATABASE_URL."
+
+
+class Denied(DatabaseError):
+    code = "database_denied"
+    exit_status = 2
+    remedy = "Grant it to this account; docs/deployment.md lists the grants."
+
+
+class ReadOnly(DatabaseError):
+    code = "database_read_only"
+    remedy = "Point RECRAWL_DATABASE_URL at the primary, or make it writable again."
+
+
+class NoSuchTable(DatabaseError):
+    remedy = "Run `recrawl check` to see which table is missing."
+
+
+class Contention(DatabaseError):
+    """We gave way to someone else's lock."""
+
+    code = "database_locked"
+    remedy = "Look for a long transaction, a table lock or a pending ALTER TABLE."
+
+
+class NotFound(RecrawlError):
+    code = "not_found"
+
+
+class Busy(RecrawlError):
+    code = "running_elsewhere"
+    exit_status = 75
+
+    def __init__(self, message: str, job: str | None = None) -> None:
+        super().__init__(message)
+        self.job = job
+
+
+class Interrupted(RecrawlError):
+    code = "interrupted"
+
+
+class LeaseLost(Interrupted):
+    code = "lease_lost"

@@ -1,0 +1,1 @@
+"""Connections and transactions, and everything that differs between databases."""

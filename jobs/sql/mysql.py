@@ -1,0 +1,201 @@
+"""MySQL and MariaDB."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pymysql
+import sqlalchemy as sa
+
+from config.database_url import DatabaseUrl
+from config.tls import Tls
+from jobs import errors
+from jobs.sql.dialect import PREFIX_OPTION, Dialect, Query, Write, begun
+
+_ERRORS: dict[type[errors.DatabaseError], tuple[int, ...]] = {
+    errors.Contention: (1020, 1180, 1205, 1213, 3572),
+    errors.Unreachable: (0, 1040, 1047, 1053, 1158, 1159, 1160, 1161, 1317, 1927, 2002, 2003, 2006, 2013, 4031),
+    errors.LoginRefused: (1045, 1049, 1130, 1698, 1862, 2026, 3118, 3159),
+    errors.Denied: (1044, 1142, 1143, 1227),
+    errors.ReadOnly: (1290, 1792, 1836),
+    errors.NoSuchTable: (1146,),
+}
+_IDLE_SECONDS = 28800  # the servers' default for wait_timeout
+
+
+class MySQL(Dialect):
+    driver = "mysql+pymysql"
+    # UNIX_TIMESTAMP(NOW(3)) would be ambiguous in a repeated hour.
+    clock_sql = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000"
+    indexes_end_in_key = True
+    mariadb = False
+
+    def open(self, url: DatabaseUrl, timeout: float) -> Any:
+        socket = url.host if url.host and url.host.startswith("/") else None
+        plain = url.tls.mode == "disable" or (url.tls.mode == "prefer" and socket is not None)
+        conn = _Connection(
+            host=None if socket else url.host,
+            port=url.port or 3306,
+            unix_socket=socket,
+            user=url.user,
+            password=(url.password or "").encode(errors="surrogateescape"),  # PyMySQL would send latin-1
+            database=url.database,
+            charset="utf8mb4",
+            autocommit=True,
+            client_flag=pymysql.constants.CLIENT.FOUND_ROWS,
+            program_name="recrawl",
+            connect_timeout=min(timeout, 10),
+            read_timeout=timeout,
+            write_timeout=timeout,
+            ssl_disabled=plain,
+            ssl=None if plain or url.tls.mode == "prefer" else url.tls.context(),
+        )
+        try:
+            with conn.cursor() as cursor:
+                self._set_up(cursor)
+        except BaseException:
+            conn.close()
+            raise
+        return conn
+
+    def _set_up(self, cursor: Any) -> None:
+        # The session's time_zone is left alone: a TIMESTAMP must read back as the wall time that the crawler wrote.
+        cursor.execute("SELECT VERSION(), @@log_bin AND @@binlog_format = 'STATEMENT'")
+        version, logs_statements = cursor.fetchone()
+        self.mariadb = "MariaDB" in version
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < ((10, 6) if self.mariadb else (8, 0)):
+            raise errors.MappingError(f"Server version {version} has no SKIP LOCKED. Use MySQL 8+ or MariaDB 10.6+.")
+        # READ COMMITTED takes no gap locks, but a statement binlog refuses it.
+        isolation = "REPEATABLE READ" if logs_statements else "READ COMMITTED"
+        cursor.execute(f"SET SESSION TRANSACTION ISOLATION LEVEL {isolation}")
+        cursor.execute(
+            "SET SESSION innodb_lock_wait_timeout = 1, lock_wait_timeout = 1, group_concat_max_len = 1000000000"
+            # MariaDB would turn a long key list into a join, which may scan and lock other rows.
+            + (", in_predicate_conversion_threshold = 0" if self.mariadb else "")
+        )
+
+    def classify(self, error: BaseException) -> type[errors.DatabaseError]:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error) or re.match(r"\(1044, .*to database", str(error)):
+            return errors.LoginRefused
+        number = error.args[0] if error.args else 0
+        return next((kind for kind, numbers in _ERRORS.items() if number in numbers), errors.DatabaseError)
+
+    def describe(self, error: BaseException) -> str:
+        return f"{error.args[1] or 'connection closed'} (error {error.args[0]})" if error.args[1:] else str(error)
+
+    @contextmanager
+    def transaction(self, conn: sa.Connection, frozen_after: int) -> Iterator[None]:
+        # Only for the transaction's length, or the pool's idle connections would be dropped too.
+        conn.exec_driver_sql(f"SET SESSION wait_timeout = {frozen_after}, net_write_timeout = {frozen_after}")
+        try:
+            with begun(conn, "BEGIN"):
+                yield
+        finally:
+            if not conn.invalidated:
+                try:
+                    conn.exec_driver_sql(f"SET SESSION wait_timeout = {_IDLE_SECONDS}, net_write_timeout = DEFAULT")
+                except sa.exc.DBAPIError:
+                    conn.invalidate()  # the transaction's own outcome stands
+
+    @contextmanager
+    def migration_lock(self, conn: sa.Connection) -> Iterator[None]:
+        try:
+            if not conn.scalar(sa.text("SELECT GET_LOCK('recrawl_migration', 20)")):
+                raise errors.Contention("Another process has been migrating for 20 s. Wait for it, then try again.")
+        except sa.exc.NotSupportedError:
+            pass  # Galera refuses it. It orders DDL itself, and each step can be repeated.
+        try:
+            yield
+        finally:
+            conn.invalidate()  # closing the session releases the lock
+
+    def can_create_tables(self, conn: sa.Connection, schema: str | None) -> bool:
+        name = conn.dialect.identifier_preparer.format_table(sa.table("recrawl_runs", schema=schema))
+        try:  # grants are checked when a statement is prepared
+            conn.execute(sa.text("PREPARE probe FROM :ddl"), {"ddl": f"CREATE TABLE {name} (id INT PRIMARY KEY)"})
+        except sa.exc.DBAPIError as error:
+            return self.classify(error.orig or error) not in (errors.Denied, errors.LoginRefused)
+        return True
+
+    def hazards(self, conn: sa.Connection, status_is_indexed: bool) -> Iterator[str]:
+        names = "'transaction_isolation', 'tx_isolation', 'wsrep_on'"
+        server = {
+            row[0]: row[1] for row in conn.exec_driver_sql(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN ({names})")
+        }
+        if status_is_indexed and {"REPEATABLE-READ", "SERIALIZABLE"} & set(server.values()):
+            yield (
+                "The status column is indexed and the default isolation takes gap locks. A crawler that claims "
+                "pending rows FOR UPDATE and then writes skipped rows can deadlock with any reset. "
+                "Run such a crawler under READ COMMITTED."
+            )
+        if server.get("wsrep_on") == "ON":
+            yield (
+                "This is a Galera node, and row locks do not reach other nodes: a crawler that writes on another node "
+                "can lose a conflict with a batch. Point both at the same node."
+            )
+
+    def is_read_only(self, conn: sa.Connection) -> bool:
+        return conn.scalar(sa.text("SELECT @@read_only")) not in (0, "OFF")
+
+    def busy_threads(self, conn: sa.Connection) -> int:
+        return int(conn.exec_driver_sql("SHOW GLOBAL STATUS LIKE 'Threads_running'").one()[1]) - 1
+
+    def replica_lag(self, conn: sa.Connection) -> float | None:
+        channels = conn.exec_driver_sql(
+            "SHOW ALL REPLICAS STATUS" if self.mariadb else "SHOW REPLICA STATUS"
+        ).mappings()
+        lags = [channel["Seconds_Behind_Master" if self.mariadb else "Seconds_Behind_Source"] for channel in channels]
+        return None if not lags or None in lags else float(max(lags))
+
+    def is_transactional(self, inspector: sa.Inspector, table: str, schema: str | None) -> bool:
+        engine = inspector.get_table_options(table, schema).get("mysql_engine", "")
+        return engine.lower() not in ("myisam", "aria", "memory", "mrg_myisam")
+
+    def unordered_indexes(self, conn: sa.Connection, table: str, schema: str | None) -> set[str]:
+        name = conn.dialect.identifier_preparer.format_table(sa.table(table, schema=schema))
+        return {
+            part["Key_name"]
+            for part in conn.exec_driver_sql(f"SHOW INDEX FROM {name}").mappings()
+            if part["Sub_part"]
+            or part["Index_type"] != "BTREE"
+            or not part["Column_name"]
+            or part.get("Visible") == "NO"
+            or part.get("Ignored") == "YES"
+        }
+
+    def through(self, query: Query, table: sa.TableClause, index: str) -> Query:
+        return query.with_hint(table, _force(index))
+
+    def write(self, conn: sa.Connection, statement: Write, index: str) -> int:
+        if isinstance(statement, sa.Update):  # a single-table DELETE takes no index hint
+            statement = statement.with_hint(_force(index))
+        # As a session value, a timeout of 0 would break SKIP LOCKED; MySQL rounds it up to 1 s.
+        prefix = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR " if self.mariadb else ""
+        return conn.execute(statement, execution_options={PREFIX_OPTION: prefix}).rowcount
+
+    def integers(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[int]:
+        # One long value: PyMySQL takes ten times as long to read the same numbers as rows.
+        if limit:
+            query = sa.select(query.limit(limit).subquery())
+        columns = list(query.selected_columns)
+        row = sa.func.concat_ws(",", *columns) if len(columns) > 1 else columns[0]
+        joined = conn.scalar(query.with_only_columns(sa.func.group_concat(row)))
+        return list(map(int, joined.split(","))) if joined else []
+
+    def on_duplicate(self, key: Sequence[str], columns: Sequence[str]) -> str:
+        if self.mariadb:
+            return "ON DUPLICATE KEY UPDATE " + ", ".join(f"{column} = VALUES({column})" for column in columns)
+        return "AS new ON DUPLICATE KEY UPDATE " + ", ".join(f"{column} = new.{column}" for column in columns)
+
+
+class _Connection(pymysql.Connection):
+    def _create_ssl_ctx(self, given: Any) -> Any:
+        """Opportunistic TLS verifies nothing, yet PyMySQL would load every system CA for it: 30 ms a connection."""
+        return given or Tls().context()
+
+
+def _force(index: str) -> str:
+    """Left to itself, the optimizer may scan another index and lock rows outside the batch."""
+    # A hint is %-formatted twice: by SQLAlchemy, then by the driver.
+    return "FORCE INDEX (`{}`)".format(index.replace("`", "``").replace("%", "%%%%"))

@@ -1,0 +1,1 @@
+"""Our own `recrawl_*` tables."""

@@ -1,0 +1,101 @@
+"""Creating and upgrading our tables. Alembic is imported only when there is something to do: it costs 13 MB."""
+
+import io
+import random
+import time
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, NoSuchTable, StateError
+from jobs.sql.database import Database
+from jobs.sql.dialect import require_grant
+from jobs.state.tables import State
+
+REVISIONS = ("0001",)  # oldest first
+VERSION_TABLE = "recrawl_schema_version"
+REMEDIES = (
+    "Either have a DBA apply the output of `recrawl migrate --sql` and the grants that it lists, "
+    "or set RECRAWL_STATE_ENABLED=false to run one replica without them."
+)
+_TRIES = 5
+
+
+def stored_revision(database: Database, schema: str | None) -> str | None:
+    """None if the tables are not there, or hidden from this account: MySQL does not tell the two apart."""
+    try:
+        with database.connect() as conn:
+            revision = conn.scalar(
+                sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE, schema=schema))
+            )
+    except (NoSuchTable, Denied):
+        return None
+    except LoginRefused:
+        if schema is None:
+            raise
+        with database.connect():  # MySQL reports a schema that is not there as it does at login
+            return None
+    if revision not in (None, *REVISIONS):
+        raise StateError(
+            f"The recrawl_* tables are at version {revision}, from a later release; this one knows up to "
+            f"{REVISIONS[-1]}. Upgrade recrawl."
+        )
+    return None if revision is None else str(revision)
+
+
+def migrate(database: Database, schema: str | None) -> bool:
+    """Whether there was anything to do."""
+    tries = 0
+    while stored_revision(database, schema) != REVISIONS[-1]:
+        tries += 1
+        try:
+            with database.patient.connect() as conn, database.dialect.migration_lock(conn):
+                if schema and not sa.inspect(conn).has_schema(schema):
+                    conn.execute(sa.schema.CreateSchema(schema, if_not_exists=True))
+                _upgrade(schema, connection=conn)
+            return True
+        except DatabaseError as error:
+            if isinstance(error, Denied | LoginRefused):
+                raise refusal(error) from None
+            # On Galera the lock does not reach other nodes, so we may have lost a race.
+            if tries == _TRIES or not (isinstance(error, Contention) or error.code == "database"):
+                raise
+            time.sleep(random.uniform(0.2, 0.6))
+    return tries > 0
+
+
+def verify_grants(state: State) -> None:
+    try:
+        with state.database.connect() as conn:
+            for table in state.metadata.tables.values():
+                columns = [column for column in table.c if column.name != "id"]
+                require_grant(conn, table.insert().from_select(columns, sa.select(*columns).where(sa.false())))
+                require_grant(conn, table.update().values(queue=table.c.queue))
+                require_grant(conn, table.delete())
+    except Denied as error:
+        raise refusal(error) from None
+
+
+def refusal(error: DatabaseError) -> StateError:
+    return StateError(f"This account may not create or use the recrawl_* tables. {error.cause} {REMEDIES}")
+
+
+def migration_sql(database: Database, schema: str | None, start: str | None) -> str:
+    script, dialect = io.StringIO(), database.engine.dialect
+    _upgrade(schema, start=start, dialect_name=dialect.name, as_sql=True, output_buffer=script, literal_binds=True)
+    return script.getvalue()
+
+
+def _upgrade(schema: str | None, *, start: str | None = None, **options: Any) -> None:
+    from alembic.config import Config
+    from alembic.runtime.environment import EnvironmentContext
+    from alembic.script import ScriptDirectory
+
+    scripts = ScriptDirectory(Path(__file__).parent)
+    as_sql = options.pop("as_sql", False)
+    with EnvironmentContext(
+        Config(), scripts, fn=lambda heads, _: scripts._upgrade_revs("head", heads), as_sql=as_sql, starting_rev=start
+    ) as environment:
+        environment.configure(version_table=VERSION_TABLE, version_table_schema=schema, **options)
+        environment.run_migrations()
