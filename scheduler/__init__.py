@@ -1,0 +1,1 @@
+"""The process: the command line, the daemon, and what they report."""

@@ -1,0 +1,19 @@
+"""The entry point. Signals are held back from here on, because the imports take a moment."""
+
+import os
+import sys
+
+from scheduler import signals
+
+
+def main() -> None:
+    signals.hold()
+    if os.getpid() == 1:
+        signals.become_init()
+    from scheduler.cli.app import run
+
+    sys.exit(run(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Reads what the gauges show in the background, so that a scrape never queries the database."""
+
+import time
+from threading import Event
+
+import sqlalchemy as sa
+import structlog
+
+from config.errors import RecrawlError
+from config.times import utc_now
+from jobs.errors import Contention, Denied, NoSuchTable
+from jobs.queue import Queue
+from jobs.result import Counts
+from jobs.state.board import JobState, read_jobs
+from jobs.state.history import last_held
+from jobs.state.lease import Holder, live_holder
+from scheduler.daemon.worker import POLL_SECONDS
+
+log = structlog.get_logger()
+
+_SILENT_AFTER = 5  # seconds without a reply, after which the database counts as down
+_COUNTING_SHARE = 0.01
+
+
+class Monitor:
+    """Each attribute is replaced whole, and is None or empty while it is not known."""
+
+    def __init__(self, queue: Queue, is_prepared: Event) -> None:
+        self._queue, self._is_prepared = queue, is_prepared
+        self.jobs: dict[str, JobState] = {}
+        self.holder: Holder | None = None
+        self.held: Counts | None = None
+        self.urls: dict[str, int] = {}
+        self.cooldowns: int | None = None
+        self._answered: bool | None = None
+        self._asking_since: float | None = None
+        self._may_count_at = 0.0
+
+    @property
+    def is_up(self) -> bool | None:
+        since = self._asking_since
+        return False if since and time.monotonic() - since > _SILENT_AFTER else self._answered
+
+    def read_state(self) -> float:
+        self._asking_since = time.monotonic()
+        try:
+            with self._queue.database.connect() as conn:
+                conn.execute(sa.select(1))
+            self._answered = True
+            if self._is_prepared.is_set():
+                state = self._queue.state
+                with state.database.connect() as conn:
+                    self.jobs, self.holder = read_jobs(state, conn), live_holder(state, conn)
+                    self.held = last_held(state, conn)
+        except RecrawlError as error:
+            self._answered, self.holder = isinstance(error, Contention | Denied | NoSuchTable), None
+            log.debug("state not read", error=str(error))  # the worker reports it
+        finally:
+            self._asking_since = None
+        return POLL_SECONDS if self._answered and self._is_prepared.is_set() else 1
+
+    def count(self) -> float:
+        """However often it is woken, counting takes at most its share of the database's time."""
+        settings, started = self._queue.settings, time.monotonic()
+        if started < self._may_count_at:
+            return self._may_count_at - started
+        if not self._is_prepared.wait(1):
+            return 0
+        interval, started = settings.metrics_count_interval, time.monotonic()
+        pause = interval.total_seconds() if interval else 60
+        try:
+            if settings.cooldown_enabled:
+                self.cooldowns = len(self._queue.cooldowns().active(utc_now()))
+            if interval and settings.has_queue_jobs:
+                self.urls = self._queue.urls().count()
+        except RecrawlError as error:
+            self.urls, self.cooldowns = {}, None
+            log.debug("queue not counted", error=str(error))
+            return min(pause, max(POLL_SECONDS, (time.monotonic() - started) / _COUNTING_SHARE))
+        self._may_count_at = started + (time.monotonic() - started) / _COUNTING_SHARE
+        return pause

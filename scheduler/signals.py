@@ -1,0 +1,52 @@
+"""Signals, and the duties of process 1 in a container."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def hold() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+
+def release() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+def listen(callback: Callable[[int], None]) -> None:
+    """`callback` runs in a thread: a handler may interrupt code that holds the very lock that it needs."""
+    received: SimpleQueue[int] = SimpleQueue()
+
+    def deliver() -> None:
+        while True:
+            callback(received.get())
+
+    for number in _SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda number, _: received.put(number))
+    release()
+    threading.Thread(target=deliver, name="signals", daemon=True).start()
+
+
+def become_init() -> None:
+    """Returns in a child. The parent passes signals on to it, and reaps the orphans that commands leave."""
+    if (child := os.fork()) == 0:
+        return
+
+    def forward(number: int, _: object) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(child, number)
+
+    for number in _SIGNALS:
+        signal.signal(number, forward)
+    release()
+    while True:
+        pid, status = os.wait()
+        if pid == child:
+            code = os.waitstatus_to_exitcode(status)
+            os._exit(code if code >= 0 else 128 - code)
