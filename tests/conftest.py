@@ -1,0 +1,65 @@
+"""`crawl` is an empty database of each kind in turn. `@only("mysql", ...)` narrows the kinds."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from tests.support.crawl import Crawl
+from tests.support.servers import HOW_TO_GET, SERVERS, binary, programs
+
+KINDS = ("mysql", "mariadb", "postgres", "sqlite")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def only(*kinds):
+    return pytest.mark.parametrize("crawl", kinds, indirect=True)
+
+
+on_servers = only(*KINDS[:3])
+
+
+def missing(what, how):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} not found. To get it: {how}")
+
+
+def program(name, package=None):
+    return next(iter(programs(name)), None) or missing(name, f"apt-get install {package or name}")
+
+
+def server_class(kind):
+    return SERVERS[kind] if binary(kind) else missing(kind, HOW_TO_GET[kind])
+
+
+@pytest.fixture(scope="session")
+def server_of():
+    """Each worker process has servers of its own, so a test may restart one."""
+    with ExitStack() as stack:
+        servers = {"sqlite": None}
+
+        def get(kind):
+            if kind not in servers:
+                servers[kind] = stack.enter_context(server_class(kind)())
+            return servers[kind]
+
+        yield get
+
+
+@pytest.fixture
+def crawl(request, server_of, tmp_path):
+    with Crawl(server_of(request.param), tmp_path) as crawl:
+        yield crawl
+
+
+def pytest_generate_tests(metafunc):
+    narrowed = any("crawl" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "crawl" in metafunc.fixturenames and not narrowed:
+        metafunc.parametrize("crawl", KINDS, indirect=True)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = [report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", [])]
+    for reason in sorted(set(reasons)):
+        terminalreporter.write_line(f"{reasons.count(reason)} tests skipped: {reason}", yellow=True)

@@ -1,0 +1,205 @@
+"""A crawler's database, seen from the crawler's side."""
+
+import threading
+import time
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+from config.loading import load
+from config.times import EPOCH
+from jobs.queue import Queue
+from jobs.result import Observer
+from jobs.runner import Runner
+from jobs.state.board import register
+from tests.support.processes import Process, environment
+
+# Its last time is in 2024 and its next in 2052, so a test sees exactly one scheduled run.
+RARELY = "@every 10000d"
+AUTO_KEY = {"postgres": "BIGSERIAL PRIMARY KEY", "sqlite": "INTEGER PRIMARY KEY"}
+COUNT_RELEASES = {
+    "mysql": [
+        "CREATE TRIGGER audit BEFORE UPDATE ON urls FOR EACH ROW "
+        "SET NEW.releases = OLD.releases + (OLD.visited = -1 AND NEW.visited = 0)"
+    ],
+    "postgres": [
+        "CREATE FUNCTION audit() RETURNS trigger AS $$ BEGIN NEW.releases = OLD.releases + 1; RETURN NEW; END $$ "
+        "LANGUAGE plpgsql",
+        "CREATE TRIGGER audit BEFORE UPDATE ON urls FOR EACH ROW WHEN (OLD.visited = -1 AND NEW.visited = 0) "
+        "EXECUTE FUNCTION audit()",
+    ],
+    "sqlite": [
+        "CREATE TRIGGER audit AFTER UPDATE OF visited ON urls WHEN OLD.visited = -1 AND NEW.visited = 0 "
+        "BEGIN UPDATE urls SET releases = releases + 1 WHERE id = NEW.id; END"
+    ],
+}
+
+
+class Crawl:
+    def __init__(self, server, folder):
+        """`server` is None for SQLite."""
+        self.server, self.kind = server, server.kind if server else "sqlite"
+        self.family = "mysql" if self.kind == "mariadb" else self.kind
+        if server:
+            self.name = server.create_database()
+            self.url, self.engine = server.url(self.name), server.engine(self.name)
+        else:
+            self.url = f"sqlite:///{folder}/crawl.db"
+            self.engine = sa.create_engine(self.url, poolclass=sa.NullPool, connect_args={"timeout": 20})
+        self.settings = {"database_url": self.url}
+        self.auto_key = AUTO_KEY.get(self.kind, "BIGINT AUTO_INCREMENT PRIMARY KEY")
+        self._processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.close()
+
+    def sql(self, *statements, **parameters):
+        with self.engine.begin() as conn:
+            for statement in statements:
+                result = conn.execute(sa.text(statement), parameters)
+            return [tuple(row) for row in result] if result.returns_rows else result.rowcount
+
+    def value(self, query):
+        return self.sql(query)[0][0]
+
+    def insert(self, table, columns, rows):
+        columns = columns.split() if isinstance(columns, str) else columns
+        names, marks = ", ".join(map(self.quote, columns)), ", ".join(f":p{n}" for n in range(len(columns)))
+        statement = sa.text(f"INSERT INTO {self.quote(table)} ({names}) VALUES ({marks})")
+        if rows := [{f"p{n}": value for n, value in enumerate(row)} for row in rows]:
+            with self.engine.begin() as conn:
+                conn.execute(statement, rows)
+
+    def quote(self, name):
+        return self.engine.dialect.identifier_preparer.quote_identifier(name)
+
+    def tables(self):
+        return sorted(sa.inspect(self.engine).get_table_names())
+
+    def create(self, rows, *, table="urls", audited=False):
+        """Each row is a status, or (URL, status). Ids count from 1."""
+        self.sql(
+            f"CREATE TABLE {table} (id {self.auto_key}, url VARCHAR(255), visited SMALLINT, releases INT DEFAULT 0)"
+        )
+        rows = [
+            row if isinstance(row, tuple) else (f"https://h{n % 7}.example/{n}", row) for n, row in enumerate(rows, 1)
+        ]
+        self.insert(table, "url visited", rows)
+        if audited:
+            self.sql(*COUNT_RELEASES[self.family])
+        return self
+
+    def statuses(self, table="urls"):
+        return [status for (status,) in self.sql(f"SELECT visited FROM {table} ORDER BY id")]
+
+    def with_cooldowns(self, ends=()):
+        """A list in epoch seconds, whose hosts need not be unique. `ends` is (host, seconds from now or a time)."""
+        self.sql(f"CREATE TABLE domain_cooldowns (id {self.auto_key}, domain VARCHAR(255), cooldown_until BIGINT)")
+        self.settings |= {"cooldown_enabled": "true", "cooldown_time_format": "epoch"}
+        self.cool(*ends)
+        return self
+
+    def cool(self, *ends):
+        def epoch(end):
+            return None if end is None else int(end.timestamp() if isinstance(end, datetime) else time.time() + end)
+
+        self.insert("domain_cooldowns", "domain cooldown_until", [(host, epoch(end)) for host, end in ends])
+
+    def start(self, *arguments, **variables):
+        self._processes.append(Process(*arguments, **self.settings | variables))
+        return self._processes[-1]
+
+    def cli(self, *arguments, code=0, **variables):
+        process = self.start(*arguments, **variables).wait()
+        assert process.code == code and "Traceback" not in process.err, process.out + process.err
+        return process
+
+    def report(self, *arguments, **variables):
+        return self.cli(*arguments, "--json", **variables).json
+
+    def history(self, **variables):
+        return self.report("history", "--limit", 10000, **variables)["runs"]
+
+    @contextmanager
+    def queue(self, **variables):
+        with closing(Queue(load(environment(self.settings | variables)).settings)) as queue:
+            queue.migrate()
+            yield queue
+
+    def run(self, job="reset", *, at=None, observer=None, **variables):
+        """One run in this process, at a time of the test's choosing."""
+        with self.queue(**variables) as queue:
+            return run_on(queue, job, at, observer)
+
+    def owe_one_run(self, job="reset"):
+        """As if a daemon had been installed long ago, and was down at the last scheduled time."""
+        self.settings |= {"reset_schedule": RARELY, f"{job}_schedule": RARELY}
+        with self.queue() as queue:
+            register(queue.state, job, queue.settings.reset_schedule, EPOCH)
+
+    def account(self, *grants, password="s3cret-Pw"):
+        """The URL of a new account. A grant reads `SELECT ON urls`."""
+        user = f"u{self.name}"
+        if self.kind == "postgres":
+            self.sql(f"CREATE ROLE {user} LOGIN PASSWORD '{password}'")
+        else:
+            self.sql(f"CREATE USER {user}@'127.0.0.1' IDENTIFIED BY :password", password=password)
+        self.grant(*grants)
+        return self.url.replace(f"//{self.server.admin}@", f"//{user}:{password}@")
+
+    def grant(self, *grants):
+        for grant in grants:
+            self.sql(f"GRANT {grant} TO u{self.name}" + ("" if self.kind == "postgres" else "@'127.0.0.1'"))
+
+    @contextmanager
+    def writing(self, write, *, pause=0.002, through_faults=False):
+        """Calls `write(conn)` in one transaction after another, and checks at the end that none failed."""
+        done, errors = threading.Event(), []
+
+        def work():
+            deadline = time.monotonic() + 3600
+            while not done.wait(pause) and time.monotonic() < deadline:
+                try:
+                    with pooled.begin() as conn:
+                        write(conn)
+                except sa.exc.DBAPIError as error:
+                    errors.append(error)
+                    done.wait(0.05)
+
+        pooled = sa.create_engine(self.engine.url, connect_args={} if self.server else {"timeout": 20})
+        thread = threading.Thread(target=work)
+        thread.start()
+        try:
+            yield errors
+        finally:
+            done.set()
+            thread.join()
+            pooled.dispose()
+        assert through_faults or not errors, errors[0]
+
+
+def run_on(queue, job, at=None, observer=None):
+    return Runner(queue, observer or Observer(), threading.Event(), lambda: at or datetime.now(UTC)).run_now(job)
+
+
+def fail_again(conn):
+    """A crawler whose every fetch fails, so that a URL that is released twice shows."""
+    for key in conn.exec_driver_sql("SELECT id FROM urls WHERE visited = 0 LIMIT 50").scalars().all()[::10]:
+        conn.exec_driver_sql(f"UPDATE urls SET visited = -1 WHERE id = {key} AND visited = 0")
+
+
+class OnBatch(Observer):
+    """Calls `action` once, after the first batch."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def advanced(self, job, rows):
+        action, self.action = self.action, None
+        if action:
+            action()

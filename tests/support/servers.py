@@ -1,0 +1,207 @@
+"""Throwaway database servers on loopback, started from whatever binaries the machine has."""
+
+import functools
+import glob
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import sqlalchemy as sa
+
+HOW_TO_GET = {
+    "mysql": "micromamba create -p DIR -c conda-forge 'mysql-server=8.4.*', then add DIR/bin to PATH",
+    "mariadb": "apt-get install mariadb-server",
+    "postgres": "apt-get install postgresql",
+}
+# PostgreSQL and PgBouncer refuse to run as root.
+UNPRIVILEGED = {"user": "nobody"} if os.geteuid() == 0 else {}
+
+
+def free_port():
+    """A port below the ephemeral range, so that no client socket takes it during a restart."""
+    while True:
+        port = 10000 + uuid.uuid4().int % 20000
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+def wait_for(condition, timeout=40, what="the condition"):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def programs(name):
+    folders = [*os.get_exec_path(), "/usr/sbin", *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)]
+    return [path for folder in folders if (path := shutil.which(name, path=folder))]
+
+
+@functools.cache
+def binary(kind):
+    """The server program for `kind`, or None. MariaDB installs a `mysqld` too."""
+    found = programs({"mysql": "mysqld", "mariadb": "mariadbd", "postgres": "postgres"}[kind])
+    if kind == "mysql":
+        found = [path for path in found if b"MariaDB" not in subprocess.check_output([path, "--version"])]
+    return Path(found[0]).resolve() if found else None
+
+
+class Server:
+    stop_signal = signal.SIGTERM
+    run_as = {}
+
+    def __init__(self, *options, durable=False):
+        self.options = list(options)
+        self.durable = durable
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix=f"recrawl-{self.kind}-"))
+        self.data = self.folder / "data"
+        self.process = None
+        if self.run_as:
+            shutil.chown(self.folder, **self.run_as)
+
+    def __enter__(self):
+        try:
+            self.initialize()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.crash()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def call(self, *command):
+        done = subprocess.run(command, capture_output=True, text=True, cwd=self.folder, **self.run_as)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def start(self):
+        with open(self.folder / "log", "a") as log:
+            self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder, **self.run_as)
+        wait_for(self.answers, 120, f"{self.kind} to start")
+
+    def answers(self):
+        assert self.process.poll() is None, (self.folder / "log").read_text()
+        try:
+            return self.sql("SELECT 1")
+        except sa.exc.DBAPIError:
+            time.sleep(0.1)
+            return False
+
+    def crash(self):
+        if self.process:
+            self.process.send_signal(self.stop_signal)
+            self.process.wait(60)
+
+    def engine(self, database):
+        url = self.url(database).replace("://", f"+{self.driver}://")
+        return sa.create_engine(url + ("?ssl_disabled=true" if self.driver == "pymysql" else ""), poolclass=sa.NullPool)
+
+    def sql(self, *statements):
+        with self.engine(self.admin_database).connect() as conn:
+            conn.execution_options(isolation_level="AUTOCOMMIT", no_parameters=True)
+            for statement in statements:
+                result = conn.exec_driver_sql(statement)
+            return result.all() if result.returns_rows else None
+
+    def url(self, database, port=None):
+        return f"{self.scheme}://{self.admin}@127.0.0.1:{port or self.port}/{database}"
+
+    def create_database(self):
+        name = "t" + uuid.uuid4().hex[:12]
+        self.sql(f"CREATE DATABASE {name}")
+        return name
+
+
+class MySQL(Server):
+    kind = scheme = admin_database = "mysql"
+    driver, admin = "pymysql", "root"
+    stop_signal = signal.SIGKILL
+
+    def basics(self):
+        return ["--no-defaults", f"--datadir={self.data}", *(["--user=root"] if os.geteuid() == 0 else [])]
+
+    def initialize(self):
+        self.call(binary("mysql"), *self.basics(), "--initialize-insecure", "--innodb-flush-method=nosync")
+
+    def own_options(self):
+        return ["--mysqlx=OFF", *([] if self.durable else ["--sync-binlog=0", "--performance-schema=OFF"])]
+
+    def command(self):
+        return [
+            binary(self.kind),
+            *self.basics(),
+            "--bind-address=127.0.0.1",
+            f"--port={self.port}",
+            f"--socket={self.folder}/socket",
+            f"--tmpdir={self.folder}",
+            *([] if self.durable else ["--innodb-flush-log-at-trx-commit=2"]),
+            *self.own_options(),
+            *self.options,
+        ]
+
+    def kill_connections(self, database):
+        for (number,) in self.sql(f"SELECT id FROM information_schema.processlist WHERE db = '{database}'"):
+            try:
+                self.sql(f"KILL {number}")
+            except sa.exc.DBAPIError as error:
+                assert error.orig.args[0] == 1094  # it has just left
+
+    def set_read_only(self, on):
+        self.sql(f"SET GLOBAL read_only = {int(on)}")
+
+
+class MariaDB(MySQL):
+    kind = "mariadb"
+
+    def initialize(self):
+        options = ["--auth-root-authentication-method=normal", "--skip-test-db", f"--tmpdir={self.folder}"]
+        self.call(programs("mariadb-install-db")[0], *self.basics(), *options)
+
+    def own_options(self):
+        return ["--character-set-server=utf8mb4"]
+
+
+class Postgres(Server):
+    kind = admin = admin_database = "postgres"
+    scheme, driver = "postgresql", "psycopg"
+    stop_signal = signal.SIGQUIT
+    run_as = UNPRIVILEGED
+
+    def initialize(self):
+        self.call(binary("postgres").with_name("initdb"), "-D", self.data, "-U", "postgres", "-E", "UTF8", "-N")
+        (self.data / "pg_hba.conf").write_text(
+            "local all all trust\n"
+            "host all,replication postgres 127.0.0.1/32 trust\n"
+            "host all all 127.0.0.1/32 scram-sha-256\n"
+        )
+
+    def command(self):
+        address = ["-h", "127.0.0.1", "-p", str(self.port), "-k", self.folder]
+        return [binary("postgres"), "-D", self.data, *address, *([] if self.durable else ["-F"]), *self.options]
+
+    def kill_connections(self, database):
+        self.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{database}'")
+
+    def set_read_only(self, on):
+        with self.engine("postgres").connect() as conn:
+            conn.execution_options(isolation_level="AUTOCOMMIT")
+            conn.exec_driver_sql("SET default_transaction_read_only = off")
+            conn.exec_driver_sql(f"ALTER SYSTEM SET default_transaction_read_only = {'on' if on else 'off'}")
+            conn.exec_driver_sql("SELECT pg_reload_conf()")
+
+
+SERVERS = {"mysql": MySQL, "mariadb": MariaDB, "postgres": Postgres}

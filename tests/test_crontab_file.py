@@ -1,0 +1,149 @@
+"""Reading a crontab as cron does, and better where cron says nothing."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from config.crontab import parse_crontab, read_crontab
+from config.errors import SettingsError
+from jobs.command import environment
+
+CRON_LINE = "0 5 * * * node /var/www/reset.js >> /var/log/reset.log 2>&1"
+
+
+def parse(text, path="crontab"):
+    return parse_crontab(text, UTC, Path(path)).commands
+
+
+def test_the_cron_line_parses_as_it_stands():
+    [command] = parse(CRON_LINE)
+    assert (command.schedule.text, command.script) == ("0 5 * * *", CRON_LINE[10:])
+    assert command.name.startswith("node-")
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("A = two  words ", "two  words"),
+        ('A=" padded "', " padded "),
+        ("A='x'", "x"),
+        ('A=""', ""),
+        ("A=$HOME/x", "$HOME/x"),
+        ("A=v # c", "v # c"),
+    ],
+)
+def test_variables(line, value):
+    assert parse(f"{line}\n@daily true")[0].variables == {"A": value}
+
+
+def test_an_assignment_and_a_zone_apply_to_the_lines_after_them():
+    first, second, third = parse("0 5 * * * a\nA=1\nCRON_TZ=Asia/Tokyo\n0 5 * * * b\nCRON_TZ=\n0 5 * * * c")
+    assert ("A" in first.variables, second.variables["A"]) == (False, "1")
+    assert [c.schedule.next_after(datetime(2027, 1, 1, tzinfo=UTC)).hour for c in (first, second, third)] == [5, 20, 5]
+
+
+@pytest.mark.parametrize(
+    ("line", "script", "stdin"),
+    [
+        ("@daily cat%l1%l2", "cat", "l1\nl2\n"),
+        ("@daily echo 'a%b'", "echo 'a", "b'\n"),
+        (r"@daily date +\%F%50\%", "date +%F", "50%\n"),
+        ("@daily echo a#b # c", "echo a#b # c", ""),
+        ("  \t0\t5 * *  *\techo\ta", "echo\ta", ""),
+        ("@reboot A=1 run", "A=1 run", ""),
+    ],
+)
+def test_commands(line, script, stdin):
+    [command] = parse(line)
+    assert (command.script, command.stdin, command.at_start) == (script, stdin, "@reboot" in line)
+
+
+def test_the_defaults_are_crons():
+    env = environment(parse("@daily true")[0], {"SHELL": "/bin/fish"})
+    assert (env["SHELL"], env["PATH"], set(env)) == ("/bin/sh", "/usr/bin:/bin", {"SHELL", "PATH", "HOME", "LOGNAME"})
+
+
+def test_crlf_a_bom_and_no_final_newline(tmp_path):
+    (tmp_path / "crontab").write_bytes(
+        b"\xef\xbb\xbfA=1\r\nMAILTO=a@b.example\r\n@daily one\r\nMAILTO=c\r\n@daily two \xff"
+    )
+    crontab = read_crontab(tmp_path / "crontab", UTC)
+    assert [command.script.encode(errors="surrogateescape") for command in crontab.commands] == [b"one", b"two \xff"]
+    assert crontab.commands[0].variables["A"] == "1" and len(crontab.warnings) == 1
+
+
+def test_names_survive_reordering_and_hold_no_argument():
+    lines = [
+        "@daily PW='hunter2 x' /usr/bin/dump -phunter2",
+        "@daily T=$(cat hunter2) go",
+        "@hourly tidy",
+        "@hourly tidy",
+    ]
+    names = [command.name for command in parse("\n".join(lines))]
+    assert sorted(names) == sorted(command.name for command in parse("\n".join(reversed(lines))))
+    assert len(set(names)) == 4 and names[0].startswith("dump-") and "hunter" not in str(names)
+
+
+def test_a_comment_names_the_next_line_only():
+    text = "# name: tidy\n# nightly\n@daily a\n@daily b\n# name: old\n#0 5 * * * c\n@daily d"
+    assert [command.name.partition("-")[0] for command in parse(text)] == ["tidy", "b", "d"]
+
+
+def test_every_bad_line_is_reported_with_its_number_and_without_its_command():
+    lines = {
+        "61 5 * * * dump -phunter2": "minute field",
+        "0 5 * * dump -phunter2": "day-of-week field",
+        "0 5 * * *": "no command",
+        "0 0 5 * * * dump": "six time fields",
+        "dump -phunter2": "neither",
+        "PW='hunter2": "quote",
+        "CRON_TZ=Nowhere": "time zone",
+        "# name: reset": "built-in",
+        "# name: two words": "one word",
+        "17 * * * * root cd / && run-parts /etc/cron.hourly": "user column",
+        "@daily www-data /usr/bin/php x": "Remove that column",
+    }
+    with pytest.raises(SettingsError) as raised:
+        parse("@daily fine\n" + "\n".join(lines))
+    for number, (problem, cause) in enumerate(zip(str(raised.value).splitlines(), lines.values(), strict=True), 2):
+        assert f"line {number}: " in problem and cause in problem and "hunter" not in problem
+
+
+def test_any_account_is_recognised_in_cron_d():
+    with pytest.raises(SettingsError, match="`deploy` is a user column"):
+        parse("@daily deploy ./run.sh", "/etc/cron.d/crawler")
+
+
+def test_a_large_file_is_refused(tmp_path):
+    (tmp_path / "crontab").write_text("#\n" * 600_000)
+    with pytest.raises(SettingsError, match="larger than 1 MB"):
+        read_crontab(tmp_path / "crontab", UTC)
+
+
+PIECES = [
+    "0 5 * * * ",
+    "@reboot ",
+    "@every ",
+    "*/0",
+    "# name: ",
+    "CRON_TZ=",
+    "PATH=",
+    "root ",
+    "A=",
+    *"%\\'\" \t\n\r*-,/15a\0",
+]
+
+
+@settings(max_examples=1500)
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=14).map("".join))
+def test_any_text_gives_jobs_or_a_located_error(text):
+    try:
+        commands = parse(text)
+    except SettingsError as error:
+        assert all(problem.startswith("RECRAWL_CRONTAB: crontab, line ") for problem in str(error).split("\n"))
+    else:
+        assert len({command.name for command in commands}) == len(commands)
+        assert all(command.script and "\0" not in command.script for command in commands)

@@ -1,0 +1,79 @@
+"""Our own tables: who may create them, where, and at which version."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from jobs.state import migrate
+from tests.conftest import on_servers
+from tests.support.servers import wait_for
+
+
+def test_many_processes_migrate_at_once_beside_the_crawlers_own_alembic(crawl):
+    crawl.create([-1]).sql(
+        "CREATE TABLE alembic_version (version_num VARCHAR(32))", "INSERT INTO alembic_version VALUES ('a1')"
+    )
+    processes = [crawl.start("migrate") for _ in range(6)]
+    assert [process.wait().code for process in processes] == [0] * 6, [process.err for process in processes]
+    assert crawl.sql("SELECT * FROM alembic_version") == [("a1",)]
+    assert crawl.sql("SELECT * FROM recrawl_schema_version") == [(migrate.REVISIONS[-1],)]
+    assert [name for name in crawl.tables() if not name.startswith("recrawl_")] == ["alembic_version", "urls"]
+
+
+def test_the_migrations_give_the_tables_that_the_code_uses(crawl):
+    with crawl.create([]).queue() as queue:
+        declared = {table.name: set(table.c.keys()) for table in queue.state.metadata.tables.values()}
+    assert declared == {name: {c["name"] for c in sa.inspect(crawl.engine).get_columns(name)} for name in declared}
+    files = sorted(Path(migrate.__file__).with_name("versions").glob("*.py"))
+    assert tuple(file.name[:4] for file in files) == migrate.REVISIONS
+
+
+def test_a_migration_that_was_cut_short_is_finished(crawl):
+    crawl.create([-1]).cli("migrate")
+    crawl.sql("DROP TABLE recrawl_attempts", "DELETE FROM recrawl_schema_version")
+    assert crawl.report("run", "reset", retry_backoff="1d")["rows_affected"] == 1
+
+
+def test_state_from_a_later_release_is_refused(crawl):
+    crawl.create([-1]).cli("migrate")
+    crawl.sql("UPDATE recrawl_schema_version SET version_num = '9999'")
+    for command in (["serve"], ["run", "reset"], ["history"], ["migrate"]):
+        assert "Upgrade recrawl" in crawl.cli(*command, code=2).err
+    assert crawl.statuses() == [-1]
+
+
+@on_servers
+def test_an_account_with_only_select_and_update_gets_two_remedies_that_work(crawl):
+    crawl.settings["database_url"] = crawl.create([-1]).account("SELECT, UPDATE ON urls")
+
+    def assert_remedies():
+        for command in (["serve"], ["run", "reset"], ["check"]):
+            done = crawl.cli(*command, code=2)
+            assert "migrate --sql" in done.out + done.err and "RECRAWL_STATE_ENABLED=false" in done.out + done.err
+
+    assert_remedies()
+    daemon = crawl.start("serve", state_enabled="false", reset_schedule="@every 1s")
+    wait_for(lambda: daemon.metric("recrawl_job_last_success_timestamp_seconds"))
+    assert (daemon.stop(), crawl.statuses(), crawl.tables()) == (0, [0], ["urls"])
+
+    script = crawl.cli("migrate", "--sql").out
+    with closing(crawl.engine.raw_connection()) as dba:
+        for statement in filter(str.strip, re.sub(r"(?m)^--.*", "", script).split(";")):
+            dba.cursor().execute(statement)
+        dba.commit()
+    assert_remedies()
+    crawl.grant(*re.findall(r"-- GRANT (.*) TO <account>;", script))
+    crawl.sql("UPDATE urls SET visited = -1")
+    assert crawl.report("check")["ok"] and crawl.report("run", "reset", retry_max_per_host=5)["rows_affected"] == 1
+    assert len(crawl.history()) == 1 and "CREATE TABLE" not in crawl.cli("migrate", "--sql").out
+
+
+@on_servers
+def test_the_state_can_live_in_another_schema(crawl):
+    crawl.settings["state_schema"] = schema = f"{crawl.name}_state"
+    assert crawl.create([-1]).report("check")["ok"] and crawl.history() == []
+    assert crawl.report("run", "reset", retry_backoff="1d")["rows_affected"] == 1
+    assert crawl.tables() == ["urls"] and len(crawl.history()) == 1
+    assert crawl.value(f"SELECT queue FROM {schema}.recrawl_attempts").endswith(".urls")

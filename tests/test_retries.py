@@ -1,0 +1,213 @@
+"""Backoff, parking and the host cap, and the commands that go with them."""
+
+import math
+import tempfile
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from unittest.mock import patch
+from zoneinfo import ZoneInfo
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jobs.crawl import urls as url_table
+from tests.conftest import KINDS, only
+from tests.support.crawl import Crawl, run_on
+
+DAY = timedelta(days=1)
+START = datetime(2027, 1, 1, 5, tzinfo=UTC)
+A, B = "https://a.example/", "https://b.example/"
+
+
+def released_on(crawl, times, **variables):
+    """For each time, the ids that a reset releases. All of them then fail again."""
+    released = []
+    for time in times:
+        assert crawl.run(at=time, **variables).status == "success"
+        released.append([key for (key,) in crawl.sql("SELECT id FROM urls WHERE visited = 0 ORDER BY id")])
+        crawl.sql("UPDATE urls SET visited = -1 WHERE visited = 0")
+    return released
+
+
+def days(count):
+    return [START + day * DAY for day in range(count)]
+
+
+def test_waits_grow_the_last_repeats_and_parking_keeps_the_url_skipped(crawl):
+    released = released_on(crawl.create([-1]), days(12), retry_backoff="1d,3d", retry_max_attempts=4)
+    assert [day for day, keys in enumerate(released) if keys] == [0, 1, 4, 7]
+    assert crawl.run(at=START + 99 * DAY, retry_max_attempts=3).counts.held_parked == 1  # a lowered limit holds too
+    assert crawl.statuses() == [-1]
+
+
+def test_one_day_means_tomorrows_run_across_a_clock_change(crawl):
+    times = [datetime(2027, 3, day, 5, tzinfo=ZoneInfo("Europe/Berlin")).astimezone(UTC) for day in (27, 28)]
+    assert times[1] - times[0] == timedelta(hours=23)
+    assert released_on(crawl.create([-1]), [*times, times[1] + timedelta(hours=22)], retry_backoff="1d") == [
+        [1],
+        [1],
+        [],
+    ]
+
+
+def test_attempts_pass_neither_to_a_reused_key_nor_beyond_success(crawl):
+    crawl.create([-1] * 4).settings["retry_max_attempts"] = 1
+    assert released_on(crawl, days(2)) == [[1, 2, 3, 4], []]
+    crawl.sql(
+        "UPDATE urls SET url = 'http://new/' WHERE id = 1",
+        "UPDATE urls SET visited = 1 WHERE id = 2",
+        "DELETE FROM urls WHERE id = 3",
+    )
+    assert released_on(crawl, days(1)) == [[1]]
+    assert crawl.sql("SELECT key_id, attempts FROM recrawl_attempts ORDER BY 1") == [(1, 1), (4, 1)]
+    crawl.sql("UPDATE urls SET visited = -1 WHERE id = 2")
+    assert released_on(crawl, days(1)) == [[2]]
+
+
+def test_every_url_of_a_capped_host_gets_its_turn(crawl):
+    released = released_on(crawl.create([(f"{A}{n}", -1) for n in range(7)]), days(9), retry_max_per_host=3)
+    window = math.ceil(7 / 3)
+    assert {len(keys) for keys in released} == {3}
+    assert all(len({key for keys in released[day : day + window] for key in keys}) == 7 for day in range(7))
+
+
+def test_the_cap_lasts_from_one_reset_to_the_next_requeues_included(crawl):
+    crawl.create([(f"{host}{n}", -1) for host in (A, B) for n in range(5)]).with_cooldowns(
+        [("b.example", START + DAY / 2)]
+    )
+    crawl.settings |= {"retry_max_per_host": 2, "cooldown_requeue": "true"}
+    assert crawl.run(at=START).counts.held == {"parked": 0, "cooldown": 5, "backoff": 0, "host_limit": 3}
+    for expected in (2, 0):
+        crawl.cool(("a.example", START), ("b.example", START))
+        assert crawl.run("cooldown", at=START + DAY * 0.75).counts.rows_affected == expected
+    assert crawl.report("run", "reset", "--host", "A.example")["rows_affected"] == 2
+    assert crawl.run(at=START + DAY).counts.rows_affected == 3
+
+
+def test_a_cooldown_spends_no_attempts_and_revive_undoes_an_outage(crawl):
+    crawl.create([(f"{A}1", -1), (f"{A}2", -1), (f"{B}1", -1), ("https://c.example/", -1)])
+    crawl.with_cooldowns([("c.example", START + 2.5 * DAY)]).settings["retry_max_attempts"] = 2
+    assert released_on(crawl, days(5)) == [[1, 2, 3], [1, 2, 3], [], [4], [4]]
+    assert crawl.report("revive", "--all", "--dry-run") == {"revived": 4, "dry_run": True}
+    for selection, keys in [([f"{A}2"], [2]), (["--since", "2027-01-04"], [2, 4]), (["--host", "b.example"], [3])]:
+        crawl.cli("revive", *selection)
+        assert set(keys) <= set(released_on(crawl, [START + 9 * DAY])[0]) <= {2, 3, 4}
+    assert crawl.report("revive", "--all")["revived"] == 4 and crawl.statuses() == [-1] * 4
+    assert crawl.report("revive", code=2)["error"]["code"] == "usage"
+
+
+def test_explain_gives_the_one_reason_and_the_time(crawl):
+    hosts = ("parked", "cooling", "waiting", "capped", "capped", "done")
+    crawl.create([(f"https://{host}.example/{n}", -1 if n in (1, 3) else 1) for n, host in enumerate(hosts, 1)])
+    crawl.with_cooldowns().settings.update(retry_backoff="2d", retry_max_attempts=2, retry_max_per_host=1)
+    now = datetime.now(UTC).replace(microsecond=0)
+    crawl.sql("UPDATE urls SET visited = 0 WHERE id = 3")
+    released_on(crawl, [now - 5 * DAY, now])
+    crawl.sql("UPDATE urls SET visited = -1 WHERE id < 6")
+    crawl.cool(("cooling.example", now + DAY), ("parked.example", now + DAY))
+    rows = [crawl.report("explain", url)["rows"][0] for (url,) in crawl.sql("SELECT url FROM urls ORDER BY id")]
+    assert [row["reason"] for row in rows] == ["parked", "cooldown", "backoff", None, "host_limit", None]
+    assert [row["until"] for row in rows[1:3]] == [(now + wait).isoformat() for wait in (DAY, timedelta(hours=47))]
+    assert rows[2]["next_release_at"] >= rows[2]["until"] and rows[5]["state"] == "visited"
+    assert "recrawl revive" in crawl.cli("explain", "https://parked.example/1").out
+    assert crawl.report("explain", "https://no.example/", code=1)["error"]["code"] == "not_found"
+
+
+def test_mark_writes_the_two_flags(crawl):
+    crawl.create([0, 0, 0]).cli("mark", "visited", 1, 2)
+    assert crawl.report("mark", "skipped", 2, 9, code=1)["missing"] == ["9"]
+    assert "not a key" in crawl.cli("mark", "visited", 3, "3 OR 1=1", code=2).err
+    assert crawl.statuses() == [1, -1, 0]
+
+
+@only("mysql")
+def test_mark_takes_composite_and_binary_keys(crawl):
+    crawl.sql("CREATE TABLE urls (id BINARY(2), site VARCHAR(9), visited INT, PRIMARY KEY (id, site))")
+    crawl.sql("INSERT INTO urls VALUES (0xab01, 'a,b', 0)")
+    crawl.cli("mark", "skipped", "ab01,a,b")
+    assert crawl.statuses() == [-1]
+
+
+class Model:
+    """The rules, as plainly as they can be written. Times are hours."""
+
+    def __init__(self, hosts, backoff, limit, cap):
+        self.hosts, self.backoff, self.limit, self.cap = hosts, backoff, limit, cap
+        self.status = dict.fromkeys(hosts, -1)
+        self.past, self.used, self.cooldowns = {}, Counter(), []
+
+    def run(self, job, now):
+        cooling = {host for host, end in self.cooldowns if end > now}
+        scope = {host for host, end in self.cooldowns if end <= now} - cooling
+        if job == "reset":
+            self.used, scope = Counter(), set(self.hosts.values())
+            self.past = {key: past for key, past in self.past.items() if self.status[key] != 1}
+        else:
+            self.cooldowns = [(host, end) for host, end in self.cooldowns if end > now]
+        counts = Counter()
+        for key in sorted(self.hosts, key=lambda key: (self.past.get(key, (0, -1))[1], key)):
+            host, (attempts, last) = self.hosts[key], self.past.get(key, (0, 0))
+            if self.status[key] != -1 or host not in scope:
+                continue
+            wait = self.backoff[min(attempts, len(self.backoff)) - 1] if self.backoff and attempts else 0
+            if self.limit and attempts >= self.limit:
+                counts["held_parked"] += 1
+            elif host in cooling:
+                counts["held_cooldown"] += 1
+            elif now < last + wait - min(1, wait / 10):
+                counts["held_backoff"] += 1
+            elif self.cap and host and self.used[host] >= self.cap:
+                counts["held_host_limit"] += 1
+            else:
+                counts["rows_affected"] += 1
+                self.used[host] += 1
+                self.status[key], self.past[key] = 0, (attempts + 1, now)
+        return counts
+
+
+HOSTS = st.sampled_from(["a.example", "b.example", "c.example"])
+ROUNDS = st.tuples(
+    st.sampled_from([1, 9, 23, 24, 50]),
+    st.sampled_from(["reset", "reset", "cooldown"]),
+    st.lists(st.tuples(HOSTS, st.sampled_from([0, 5, 30])), max_size=2),
+    st.dictionaries(st.integers(1, 12), st.sampled_from([0, 1, -1]), max_size=3),
+)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=20)
+@given(
+    hosts=st.lists(HOSTS | st.none(), min_size=12, max_size=12),
+    backoff=st.lists(st.sampled_from([10, 24, 48]), max_size=2),
+    limit=st.sampled_from([None, 2, 3]),
+    cap=st.sampled_from([None, 1, 2]),
+    rounds=st.lists(ROUNDS, min_size=4, max_size=7),
+)
+def test_the_sweep_follows_the_model(server_of, kind, hosts, backoff, limit, cap, rounds):
+    model, now = Model(dict(enumerate(hosts, 1)), backoff, limit, cap), 0
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Crawl(server_of(kind), folder) as crawl,
+        patch.object(url_table, "PAGE_ROWS", 5),
+    ):
+        crawl.create([(f"https://{host}/" if host else "not a url", -1) for host in hosts]).with_cooldowns()
+        waits = ",".join(f"{hours}h" for hours in backoff)
+        crawl.settings.update(
+            retry_backoff=waits, retry_max_attempts=limit, retry_max_per_host=cap, cooldown_requeue="true"
+        )
+        with crawl.queue() as queue:
+            for hours, job, cooldowns, marks in rounds:
+                now += hours
+                model.cooldowns += [(host, now + span) for host, span in cooldowns]
+                crawl.cool(*((host, START + timedelta(hours=now + span)) for host, span in cooldowns))
+                model.status = {key: marks.get(key, status or -1) for key, status in model.status.items()}
+                crawl.sql(
+                    *(f"UPDATE urls SET visited = {status} WHERE id = {key}" for key, status in model.status.items())
+                )
+                expected, counts = model.run(job, now), run_on(queue, job, START + timedelta(hours=now)).counts
+                assert crawl.statuses() == list(model.status.values())
+                assert (
+                    Counter({name: n for name, n in vars(counts).items() if name.startswith(("held", "rows"))})
+                    == expected
+                )
