@@ -140,8 +140,8 @@ class PolicyGate(Gate):
             self._attempts.write(conn, rows, self._as_of)
 
     def _refresh_cooling(self) -> None:
-        """A short list is read before every batch; a long one as often as a fifth of the time allows."""
+        """A short list is read before every batch; a long one as often as a tenth of the time allows."""
         if self._cooldowns and (started := time.monotonic()) >= self._read_cooling_at:
             self._cooling = self._cooldowns.active(self._clock())
             took = time.monotonic() - started
-            self._read_cooling_at = started + 5 * took if len(self._cooling) > _SHORT_LIST else started
+            self._read_cooling_at = started + 10 * took if len(self._cooling) > _SHORT_LIST else started

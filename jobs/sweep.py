@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 import sqlalchemy as sa
 import structlog
@@ -88,10 +90,11 @@ class _Sweep:
 
     def _advance(self, cursor: Key | None, upper: Key) -> None:
         under_way: deque[Future[None]] = deque()
+        rows: list[Any] = []
         with ThreadPoolExecutor(self._lanes, "batch") as lanes:
-            for page in self._pages(cursor, upper):
-                rows = self._gate.review(page)
-                while rows:
+            for page in chain(self._pages(cursor, upper), [None]):
+                rows += self._gate.review(page) if page else ()
+                while len(rows) >= (self._pace.size if page else 1):  # less than a batch waits for the next page
                     while len(under_way) >= self._lanes:
                         under_way.popleft().result()
                     if refusal := self._lasting_refusal():
@@ -100,7 +103,7 @@ class _Sweep:
                     choice = self._gate.choose(rows, self._pace.size)
                     step = Step(position=self._position(choice.last, upper))
                     under_way.append(lanes.submit(self._batch, choice, step, under_way[-1] if under_way else None))
-                    rows = rows[choice.examined :]
+                    del rows[: choice.examined]
                     if self._lanes == 1:  # nothing overlaps, so a throttle's pause is a real one
                         under_way.popleft().result()
             for batch in under_way:

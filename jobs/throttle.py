@@ -1,6 +1,8 @@
 """How large the next batch is, and how long to wait before it."""
 
 import time
+from collections import deque
+from statistics import median
 
 import structlog
 
@@ -11,8 +13,8 @@ from jobs.result import Throttled
 
 log = structlog.get_logger()
 
-BATCH_SECONDS = 0.02  # of locking and writing; the checkpoint and the commit come on top
-_FIRST_BATCH, _SMALLEST_BATCH = 250, 10
+BATCH_SECONDS = 0.04  # of locking and writing; the checkpoint and the commit come on top
+_FIRST_BATCH, _SMALLEST_BATCH = 500, 50
 _CHECK_EVERY = 0.25
 
 
@@ -21,15 +23,15 @@ class Pace:
 
     def __init__(self, largest: int) -> None:
         self._largest = largest
-        self._overhead = float("inf")
+        self._overheads: deque[float] = deque([0] * 4, maxlen=9)
         self.size = min(_FIRST_BATCH, largest)
 
     def observe(self, rows: int, *, work: float, overhead: float) -> None:
-        # On a distant server round trips alone would use up the time, and small batches would free no lock sooner.
-        self._overhead = min(self._overhead, overhead)
-        target = max(BATCH_SECONDS, self._overhead)
+        # Where round trips and commits are slow, small batches would free no lock sooner, and only slow the run.
+        self._overheads.append(overhead)
+        target = max(BATCH_SECONDS, 2 * median(list(self._overheads)))
         if work > target or rows >= self.size / 2:
-            self._resize(min(rows * target / max(work, 1e-6), self.size * 1.5))
+            self._resize(min(rows * target / max(work, 1e-6), self.size * 2))
 
     def halve(self) -> None:
         self._resize(self.size / 2)

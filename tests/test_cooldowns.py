@@ -62,6 +62,12 @@ def test_the_reset_holds_cooling_hosts_and_passes_what_it_cannot_parse(crawl):
     assert crawl.statuses() == [-1, 0, 0, 0, 0]
 
 
+def test_a_url_that_holds_a_separator_is_read_whole(crawl):
+    crawl.create([("https://b.example/\x1f2\x1fhttps://a.example/", -1), *A_AND_B]).with_cooldowns([("a.example", 60)])
+    crawl.cli("run", "reset")
+    assert crawl.statuses() == [0, -1, 0]
+
+
 def test_a_host_column_is_used_in_place_of_the_url(crawl):
     crawl.create([("a.example", -1), ("b.example", -1)]).with_cooldowns([("a.example", 60)])
     crawl.cli("run", "reset", urls_host_column="url")

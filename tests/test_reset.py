@@ -27,7 +27,7 @@ def test_the_table_ends_as_after_the_cron_line(crawl):
     assert crawl.history() == [report]
 
 
-@pytest.mark.parametrize("count", [0, 1, 250, 251, PAGE_ROWS, PAGE_ROWS + 1])
+@pytest.mark.parametrize("count", [0, 1, 500, 501, PAGE_ROWS, PAGE_ROWS + 1])
 def test_counts_at_the_edges_of_batches_and_pages(crawl, count):
     assert crawl.create([-1] * count).run().counts.rows_affected == count
     assert crawl.statuses() == [0] * count

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pytest
 import sqlalchemy as sa
 
+from jobs import throttle
 from jobs.crawl import urls as url_table
 from tests.conftest import KINDS, on_servers, only, server_class
 from tests.support.crawl import Crawl
@@ -151,9 +152,10 @@ def cases(wanted=lambda shape: True):
 
 @pytest.fixture(autouse=True)
 def short_reads(monkeypatch):
-    """So that small tables cross many page and stride boundaries."""
+    """So that small tables cross many batch, page and stride boundaries."""
     monkeypatch.setattr(url_table, "PAGE_ROWS", 70)
     monkeypatch.setattr(url_table, "STRIDE_ROWS", 200)
+    monkeypatch.setattr(throttle, "_FIRST_BATCH", 50)
 
 
 @cases()

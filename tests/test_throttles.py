@@ -21,13 +21,14 @@ def assert_waits(crawl, daemon, reason):
 
 def test_batches_grow_slowly_shrink_at_once_and_allow_for_distance():
     pace = Pace(5000)
-    pace.observe(250, work=BATCH_SECONDS / 100, overhead=0)
-    assert pace.size == 375
-    pace.observe(375, work=BATCH_SECONDS * 5, overhead=0)
-    assert pace.size == 75
+    pace.observe(500, work=BATCH_SECONDS / 100, overhead=0)
+    assert pace.size == 1000
+    pace.observe(1000, work=BATCH_SECONDS * 5, overhead=0)
+    assert pace.size == 200
     distant = Pace(5000)
-    distant.observe(250, work=BATCH_SECONDS * 4, overhead=BATCH_SECONDS * 8)
-    assert distant.size == 375
+    for _ in range(9):
+        distant.observe(distant.size, work=BATCH_SECONDS * 4, overhead=BATCH_SECONDS * 8)
+    assert distant.size > 1000
 
 
 @only("mysql", "postgres")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -183,8 +183,14 @@ class UrlTable:
         with self.database.connect() as conn:
             if not self.with_hosts:
                 return Page(self.key.fetch(conn, query, PAGE_ROWS), [], [])
-            query = query.add_columns(*(column.label(None) for column in (self._host, self._url) if column is not None))
-            rows = conn.execute(query.order_by(*self.key.columns).limit(PAGE_ROWS)).all()
+            texts = [column.label(None) for column in (self._host, self._url) if column is not None]
+            query = query.add_columns(*texts).order_by(*self.key.columns)
+            rows: Sequence[Sequence[Any]]
+            if self.key.is_integer:
+                flat, width = self.database.dialect.values(conn, query, PAGE_ROWS), 1 + len(texts)
+                rows = sorted(zip(map(int, flat[::width]), *(flat[n::width] for n in range(1, width)), strict=True))
+            else:
+                rows = conn.execute(query.limit(PAGE_ROWS)).all()
         urls = [as_text(row[-1]) for row in rows] if self._url is not None else [""] * len(rows)
         if self._host is None:
             hosts = list(map(host_of_url, urls))

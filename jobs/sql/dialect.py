@@ -84,9 +84,12 @@ class Dialect(ABC):
     def rows_among(self, columns: Sequence[Column], rows: Sequence[tuple[Any, ...]]) -> Condition:
         return sa.tuple_(*columns).in_(rows)
 
-    def integers(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[int]:
-        """The values of a query over NOT NULL integer columns, row after row, with the rows in any order."""
+    def values(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Any]:
+        """A query's integers and text, row after row, as fast as can be: rows in any order, numbers perhaps as text."""
         return [value for row in conn.execute(query.limit(limit)) for value in row]
+
+    def integers(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[int]:
+        return list(map(int, self.values(conn, query, limit)))
 
     def on_duplicate(self, key: Sequence[str], columns: Sequence[str]) -> str:
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns)

@@ -21,6 +21,7 @@ _ERRORS: dict[type[errors.DatabaseError], tuple[int, ...]] = {
     errors.ReadOnly: (1290, 1792, 1836),
     errors.NoSuchTable: (1146,),
 }
+_FIELD_END, _EMPTY = sa.literal("\x1f"), sa.literal_column("''", sa.String)
 _IDLE_SECONDS = 28800  # the servers' default for wait_timeout
 
 
@@ -174,14 +175,16 @@ class MySQL(Dialect):
         prefix = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR " if self.mariadb else ""
         return conn.execute(statement, execution_options={PREFIX_OPTION: prefix}).rowcount
 
-    def integers(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[int]:
-        # One long value: PyMySQL takes ten times as long to read the same numbers as rows.
-        if limit:
-            query = sa.select(query.limit(limit).subquery())
-        columns = list(query.selected_columns)
-        row = sa.func.concat_ws(",", *columns) if len(columns) > 1 else columns[0]
-        joined = conn.scalar(query.with_only_columns(sa.func.group_concat(row)))
-        return list(map(int, joined.split(","))) if joined else []
+    def values(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Any]:
+        # As one long text: PyMySQL takes ten times as long to read the same values as rows.
+        source = sa.select(query.limit(limit).subquery()) if limit else query
+        ended = [part for column in source.selected_columns for part in (sa.func.coalesce(column, _EMPTY), _FIELD_END)]
+        joined = sa.func.group_concat(sa.func.concat(*ended).op("SEPARATOR")(_EMPTY))
+        count, text = conn.execute(source.with_only_columns(sa.func.count(), joined, maintain_column_froms=True)).one()
+        fields = (text.decode(errors="replace") if isinstance(text, bytes) else text or "").split("\x1f")[:-1]
+        if len(fields) == count * len(source.selected_columns):
+            return fields
+        return super().values(conn, query, limit)  # a value holds the separator, or the text was cut
 
     def on_duplicate(self, key: Sequence[str], columns: Sequence[str]) -> str:
         if self.mariadb:

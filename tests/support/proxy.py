@@ -4,6 +4,7 @@ import re
 import select
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from tests.support.servers import free_port
@@ -16,7 +17,7 @@ class Proxy:
         self._target, self.port = target_port, free_port()
         self._closing, self._lock, self._trap = threading.Event(), threading.Lock(), None
         self.is_down, self.sprung, self.seen = False, threading.Event(), bytearray()
-        self.records = False
+        self.records, self.sprung_at = False, None
 
     def __enter__(self):
         self._listener = socket.create_server(("127.0.0.1", self.port))
@@ -38,6 +39,10 @@ class Proxy:
         self.sprung.clear()
         self._trap = [action, at, skip]
 
+    def disarm(self):
+        with self._lock:
+            self._trap = None
+
     def _spring(self, data):
         with self._lock:
             if not (self._trap and re.search(self._trap[1], data)):
@@ -45,7 +50,7 @@ class Proxy:
             self._trap[2] -= 1
             if self._trap[2] >= 0:
                 return None
-            action, self._trap = self._trap[0], None
+            action, self._trap, self.sprung_at = self._trap[0], None, time.time()
             return action
 
     def _accept(self):

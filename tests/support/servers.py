@@ -61,7 +61,8 @@ class Server:
     stop_signal = signal.SIGTERM
     run_as = {}
 
-    def __init__(self, *options, durable=False):
+    def __init__(self, *options, durable=False, run_as=None):
+        self.run_as = run_as or self.run_as
         self.options = list(options)
         self.durable = durable
         self.port = free_port()
@@ -132,7 +133,8 @@ class MySQL(Server):
     stop_signal = signal.SIGKILL
 
     def basics(self):
-        return ["--no-defaults", f"--datadir={self.data}", *(["--user=root"] if os.geteuid() == 0 else [])]
+        is_root = os.geteuid() == 0 and not self.run_as
+        return ["--no-defaults", f"--datadir={self.data}", *(["--user=root"] if is_root else [])]
 
     def initialize(self):
         self.call(binary("mysql"), *self.basics(), "--initialize-insecure", "--innodb-flush-method=nosync")

@@ -1,0 +1,41 @@
+# Each target sets up what it needs in .venv. ARGS goes to pytest, or to the benchmark.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-cluster lint bench soak simulate constraints
+
+demo: .venv/has-postgres
+	@$(BIN)/recrawl demo
+
+test: .venv/has-test
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+
+test-cluster: .venv/has-test
+	$(BIN)/pytest -m cluster $(ARGS)
+
+lint: .venv/has-test .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-postgres .venv/has-bench
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+soak: .venv/has-postgres
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+simulate: .venv/has-bench
+	$(BIN)/python -m benchmarks.simulation $(ARGS)
+
+constraints: .venv/has-test
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --upgrade \
+		--no-header --no-annotate --quiet --output-file constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.PRECIOUS: .venv/has-%
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,94 @@
+"""The ways to reset that are compared. Each returns its seconds, the rows that it changed, and its peak memory in MB."""
+
+import re
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from benchmarks.crawler import HOSTS
+from tests.support.processes import EXECUTABLE
+
+POLICIES = {
+    "cooldown_enabled": "true",
+    "cooldown_time_format": "epoch",
+    "retry_backoff": "1d,2d,4d",
+    "retry_max_attempts": 10,
+}
+
+
+def recrawl(crawl, **variables):
+    run, peak = crawl.start("run", "reset", "--json", launcher=[EXECUTABLE], **variables), 0
+    while run.code is None:
+        with suppress(OSError, TypeError):  # it has just exited
+            peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{run.pid}/status").read_text())[1]) / 1024
+        time.sleep(0.05)
+    assert run.code == 0, run.err
+    return run.json["duration_seconds"], run.json["rows_affected"], peak
+
+
+def prepare_policies(crawl):
+    """A later night: every skipped URL has been released once before, and a tenth of the hosts are cooling."""
+    crawl.sql("DROP TABLE IF EXISTS domain_cooldowns", "TRUNCATE recrawl_attempts")
+    crawl.sql("CREATE TABLE domain_cooldowns (domain VARCHAR(255) PRIMARY KEY, cooldown_until BIGINT)")
+    crawl.cool(*((f"h{number}.example", 86400) for number in range(0, HOSTS, 10)))
+    crawl.sql(
+        "INSERT INTO recrawl_attempts (queue, key_id, url_crc, attempts, released_at) "
+        "SELECT 'urls', id, CRC32(url), 1, (UNIX_TIMESTAMP() - 86400 * (2 + id / 10000 MOD 3 DIV 1)) * 1000 "
+        "FROM urls WHERE visited = -1"
+    )
+    skipped_per_host = crawl.value("SELECT COUNT(*) FROM recrawl_attempts") / HOSTS
+    return POLICIES | {"retry_max_per_host": max(1, round(skipped_per_host * 0.75))}
+
+
+def single_update(crawl, isolation=None):
+    with crawl.engine.connect() as conn:
+        if isolation:
+            conn.execution_options(isolation_level=isolation)
+        began = time.monotonic()
+        rows = conn.exec_driver_sql("UPDATE urls SET visited = 0 WHERE visited = -1").rowcount
+        conn.commit()
+        return time.monotonic() - began, rows, None
+
+
+def django_mysql(crawl):
+    """`iter_smart_chunks` with its defaults."""
+    model = _django_model()
+    from django.db import connection
+
+    connection.close()
+    connection.settings_dict.update(NAME=crawl.name, PORT=crawl.server.port)
+    connection.ensure_connection()
+    began = time.monotonic()
+    rows = sum(chunk.update(visited=0) for chunk in model.objects.filter(visited=-1).iter_smart_chunks())
+    seconds = time.monotonic() - began
+    connection.close()
+    return seconds, rows, None
+
+
+@cache
+def _django_model():
+    import django
+    import pymysql
+    from django.conf import settings
+
+    pymysql.install_as_MySQLdb()
+    database = {
+        "ENGINE": "django.db.backends.mysql",
+        "HOST": "127.0.0.1",
+        "USER": "root",
+        "OPTIONS": {"ssl_disabled": True},
+    }
+    settings.configure(DATABASES={"default": database})
+    django.setup()
+    from django.db import models
+    from django_mysql.models import Model
+
+    class Url(Model):
+        id = models.BigAutoField(primary_key=True)
+        visited = models.SmallIntegerField()
+
+        class Meta:
+            app_label, db_table = "bench", "urls"
+
+    return Url

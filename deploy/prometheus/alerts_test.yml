@@ -1,0 +1,86 @@
+# promtool test rules deploy/prometheus/alerts_test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 5m
+tests:
+  - name: a missed run is overdue after an hour, once for both replicas
+    interval: 1m
+    input_series:
+      - {series: 'recrawl_job_overdue_seconds{job="q", instance="a", job_name="reset"}', values: 0+60x120}
+      - {series: 'recrawl_job_overdue_seconds{job="q", instance="b", job_name="reset"}', values: 0+60x120}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertname="RecrawlRunOverdue"}', eval_time: 55m, exp_samples: []}
+      - expr: count by (job_name) (ALERTS{alertname="RecrawlRunOverdue", alertstate="firing"})
+        eval_time: 75m
+        exp_samples: [{labels: '{job_name="reset"}', value: 1}]
+
+  - name: a failure alerts unless a retry has made it good
+    interval: 1m
+    input_series:
+      - {series: 'recrawl_job_runs_total{job="q", job_name="reset", status="failure"}', values: 0 0 1x60}
+      - {series: 'recrawl_job_overdue_seconds{job="q", job_name="reset"}', values: 0 0 60 0x60}
+      - {series: 'recrawl_job_runs_total{job="q", job_name="backup", status="failure"}', values: 0 0 1x60}
+      - {series: 'recrawl_job_overdue_seconds{job="q", job_name="backup"}', values: 0 0+60x60}
+    promql_expr_test:
+      - expr: count by (job_name) (ALERTS{alertname="RecrawlRunsFailing", alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{job_name="backup"}', value: 1}]
+
+  - name: a lasting database outage alerts, and a blip does not
+    interval: 1m
+    input_series:
+      - {series: 'recrawl_database_up{instance="blip"}', values: 1x3 0 0 1x20}
+      - {series: 'recrawl_database_up{instance="down"}', values: 1x3 0x22}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="RecrawlDatabaseDown", alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{instance="down"}', value: 1}]
+
+  - name: the daemon is absent only when every replica is
+    interval: 1m
+    input_series:
+      - {series: 'recrawl_build_info{instance="a"}', values: 1x5 stale}
+      - {series: 'recrawl_build_info{instance="b"}', values: 1x30 stale}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertname="RecrawlAbsent"}', eval_time: 25m, exp_samples: []}
+      - expr: count(ALERTS{alertname="RecrawlAbsent", alertstate="firing"})
+        eval_time: 45m
+        exp_samples: [{labels: "{}", value: 1}]
+
+  - name: a stuck queue alerts, but not a growing or an empty one
+    interval: 5m
+    input_series:
+      - {series: 'recrawl_urls{job="stuck", state="pending"}', values: 500x100}
+      - {series: 'recrawl_urls{job="stuck", state="visited"}', values: 900x100}
+      - {series: 'recrawl_urls{job="growing", state="pending"}', values: 500+9x100}
+      - {series: 'recrawl_urls{job="growing", state="visited"}', values: 900+5x100}
+      - {series: 'recrawl_urls{job="empty", state="pending"}', values: 0x100}
+      - {series: 'recrawl_urls{job="empty", state="visited"}', values: 900x100}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertname="RecrawlQueueNotDraining"}', eval_time: 5h, exp_samples: []}
+      - expr: count by (job) (ALERTS{alertname="RecrawlQueueNotDraining", alertstate="firing"})
+        eval_time: 7h
+        exp_samples: [{labels: '{job="stuck"}', value: 1}]
+
+  - name: a wave of parking alerts, and a steady heap does not
+    interval: 5m
+    input_series:
+      - {series: 'recrawl_urls_held{job="wave", reason="parked"}', values: 50x290 2000x20}
+      - {series: 'recrawl_urls{job="wave", state="skipped"}', values: 10000x310}
+      - {series: 'recrawl_urls_held{job="heap", reason="parked"}', values: 5000x290 5200x20}
+      - {series: 'recrawl_urls{job="heap", state="skipped"}', values: 10000x310}
+    promql_expr_test:
+      - expr: count by (job) (ALERTS{alertname="RecrawlManyUrlsParked", alertstate="firing"})
+        eval_time: 25h
+        exp_samples: [{labels: '{job="wave"}', value: 1}]
+
+  - name: cooldowns that hold most URLs for days alert
+    interval: 5m
+    input_series:
+      - {series: 'recrawl_urls_held{job="long", reason="cooldown"}', values: 900x600}
+      - {series: 'recrawl_urls{job="long", state="skipped"}', values: 1000x600}
+      - {series: 'recrawl_urls_held{job="short", reason="cooldown"}', values: 900x288 10x312}
+      - {series: 'recrawl_urls{job="short", state="skipped"}', values: 1000x600}
+    promql_expr_test:
+      - expr: count by (job) (ALERTS{alertname="RecrawlMostUrlsCooling", alertstate="firing"})
+        eval_time: 49h
+        exp_samples: [{labels: '{job="long"}', value: 1}]

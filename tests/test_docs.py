@@ -1,0 +1,65 @@
+"""The docs stay in step with the code."""
+
+import re
+
+from benchmarks.simulation import RECOMMENDED
+from config.settings import Settings, variable
+from scheduler.cli.app import recrawl
+from tests.conftest import only
+from tests.support.processes import ROOT
+from tests.support.servers import wait_for
+
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def test_every_variable_is_listed_with_its_default():
+    listed = dict(re.findall(r"^\| `(RECRAWL_\w+)` \| (?:`(.*?)` )?\|", page("configuration"), re.MULTILINE))
+    assert set(listed) == set(map(variable, Settings.model_fields))
+    defaults = Settings(timezone="UTC")
+    for field in Settings.model_fields:
+        if text := listed[variable(field)]:
+            assert getattr(Settings(timezone="UTC", **{field: text}), field) == getattr(defaults, field), field
+        else:
+            assert getattr(defaults, field) is None or field == "timezone"
+
+
+def test_no_page_or_message_names_a_variable_that_does_not_exist():
+    sources = [path for package in ("config", "jobs", "scheduler") for path in (ROOT / package).rglob("*.py")]
+    named = {name for path in PAGES + sources for name in re.findall(r"RECRAWL_[A-Z_]*[A-Z]\b", path.read_text())}
+    assert named <= set(map(variable, Settings.model_fields))
+
+
+@only("sqlite")
+def test_every_metric_is_listed_with_its_labels(crawl):
+    daemon = crawl.create([-1]).with_cooldowns().start("serve", reset_schedule="@every 1s")
+    wait_for(lambda: daemon.metric("recrawl_urls_held") is not None and daemon.metric("recrawl_urls") is not None)
+    served = {
+        re.sub("_(bucket|sum|count)$", "", name): set(re.findall(r"(\w+)=", labels)) - {"le"}
+        for name, labels in re.findall(r"^(recrawl_\w+)(\S*)", daemon.get("/metrics")[1], re.MULTILINE)
+    }
+    rows = re.findall(r"^\| `(recrawl_\w+)` \|(.*?)\|", page("metrics"), re.MULTILINE)
+    assert served == {name: set(re.findall(r"\w+", labels)) for name, labels in rows}
+
+
+def test_every_command_is_listed():
+    assert [name for name in recrawl.commands if f"`{name}" not in page("commands")] == []
+
+
+def test_the_recommended_settings_are_the_simulated_ones():
+    assert all(f"{variable(name)}={value}\n" in page("cooldowns-and-retries") for name, value in RECOMMENDED.items())
+
+
+def test_links_lead_somewhere():
+    for path in PAGES:
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", path.read_text()):
+            linked = path.parent / target if target else path
+            assert linked.exists(), (path.name, target)
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (
+                path.name,
+                anchor,
+            )

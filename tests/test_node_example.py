@@ -1,0 +1,104 @@
+"""The Node example crawls a flaky site on loopback into MySQL, with the daemon beside it."""
+
+import json
+import os
+import shutil
+import subprocess
+import threading
+import time
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.conftest import only, program
+from tests.support.processes import ROOT
+from tests.support.servers import wait_for
+
+FAULTS = ("limited", "dated", "blocked", "empty", "slow")
+# Notes every release, and whether the URL's host was cooling at that moment.
+AUDIT = """CREATE TRIGGER audit AFTER UPDATE ON urls FOR EACH ROW
+INSERT INTO releases SELECT NEW.url, EXISTS (SELECT 1 FROM domain_cooldowns
+    WHERE NEW.url LIKE CONCAT('http://', domain, '/%') AND cooldown_until > UTC_TIMESTAMP())
+FROM DUAL WHERE OLD.visited = -1 AND NEW.visited = 0"""
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("node") / "example"
+    shutil.copytree(ROOT / "examples/node", folder, ignore=shutil.ignore_patterns("node_modules"))
+    subprocess.run([program("npm"), "install", "--no-audit", "--no-fund"], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def site(fetches):
+    """Each port is a host. A page named after a fault has it twice, and then recovers."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            page = self.path[1:]
+            fetches[page].append(time.time())
+            fault = page if len(fetches[page]) <= 2 else None
+            time.sleep(1.5 if fault == "slow" else 0)
+            with suppress(OSError):
+                self.send_response(
+                    404 if page == "gone" else {"limited": 429, "dated": 429, "blocked": 403}.get(fault, 200)
+                )
+                if wait := {"limited": "3", "dated": formatdate(time.time() + 4, usegmt=True)}.get(fault):
+                    self.send_header("Retry-After", wait)
+                self.end_headers()
+                self.wfile.write(b"" if fault == "empty" else b"<p>a page</p>")
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    return server
+
+
+@only("mysql")
+def test_every_page_that_recovers_is_finished_and_no_host_is_hurried(crawl, example):
+    schema = (example / "schema.sql").read_text().split(";")[:-1]
+    crawl.sql(*schema, "CREATE TABLE releases (url TEXT, was_cooling BOOL)", AUDIT)
+    fetches = defaultdict(list)
+    with ExitStack() as stack:
+        for page in ("fine", "gone", *FAULTS):
+            server = stack.enter_context(site(fetches))
+            stack.callback(server.shutdown)
+            urls = [(f"http://127.0.0.1:{server.server_port}/{name}",) for name in (page, f"{page}-sibling")]
+            crawl.insert("urls", "url", urls)
+        settings = {
+            "cooldown_enabled": "true",
+            "cooldown_timezone": "UTC",
+            "cooldown_requeue": "true",
+            "TZ": "Asia/Tokyo",
+        }
+        daemon = crawl.start("serve", reset_schedule="@every 2s", cooldown_schedule="@every 1s", **settings)
+        env = os.environ | {
+            "TZ": "Asia/Tokyo",
+            "DATABASE_URL": crawl.url,
+            "TIMEOUT_SECONDS": "1",
+            "COOLDOWN_SECONDS": "1",
+        }
+        crawler = stack.enter_context(subprocess.Popen([program("node", "nodejs"), "crawler.js"], cwd=example, env=env))
+        stack.callback(crawler.terminate)
+        wait_for(lambda: set(crawl.statuses()) == {1}, 90)
+    assert len(fetches["gone"]) == 1 and all(len(fetches[page]) >= 3 for page in FAULTS)
+    for page in ("limited", "dated"):
+        assert fetches[page][1] - fetches[page][0] >= 3 and fetches[f"{page}-sibling"][0] - fetches[page][0] >= 3
+    releases = [was_cooling for _, was_cooling in crawl.sql("SELECT * FROM releases")]
+    assert len(releases) >= 2 * len(FAULTS) and not any(releases)
+    assert "held_cooldown=" in daemon.err and daemon.metric("recrawl_cooldowns_expired_total") > 0
+
+
+def test_retry_after_in_each_of_its_forms(example):
+    headers = ["120", "Thu, 01 Jan 1970 00:01:30 GMT", "Thursday, 01-Jan-70 00:01:30 GMT", "Thu Jan  1 00:01:30 1970"]
+    headers += [None, "soon", "-5", "1.5", "9" * 30]
+    script = f"import('./flags.js').then(m => console.log({json.dumps(headers)}.map(h => m.retryAfterSeconds(h, 7, 0)).join()))"
+    output = subprocess.check_output(
+        [program("node", "nodejs"), "-e", script], cwd=example, env=os.environ | {"TZ": "Asia/Tokyo"}
+    )
+    assert output == b"120,90,90,90,7,7,7,7,604800\n"
