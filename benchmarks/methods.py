@@ -1,4 +1,4 @@
-"""The ways to reset that are compared. Each returns its seconds, the rows that it changed, and its peak memory in MB."""
+"""The ways to reset that are compared. Each returns its seconds, its rows, and its peak memory in MB."""
 
 import re
 import time

@@ -111,14 +111,17 @@ def simulate(urls, days, settings):
     return tally
 
 
-def figures(tally):
+def figures(tally, urls, baseline):
     delays = list(tally.delays.values())
+    # Spreading out a limited host's URLs gains time, which would hide what backoff costs the others.
+    others = [delay for key, delay in tally.delays.items() if not 1 <= urls[key].host <= LIMITED_HOSTS]
     return {
         "wasted fetches": tally.wasted_by_day.total(),
         "URLs recovered": len(delays),
-        "median delay, hours": statistics.median(delays),
-        "mean delay, hours": statistics.mean(delays),
-        "95th percentile delay, hours": statistics.quantiles(delays, n=20)[-1],
+        "of the URLs that the cron line recovered": len(tally.delays.keys() & baseline.delays.keys()),
+        "mean delay to recovery, hours": statistics.mean(delays),
+        "the same, on hosts with no rate limit": statistics.mean(others),
+        "95th percentile on those hosts, hours": statistics.quantiles(others, n=20)[-1],
         "largest burst per host": tally.largest_burst,
     }
 
@@ -151,10 +154,9 @@ def main():
         "cron line": simulate(urls, arguments.days, None),
         "recrawl": simulate(urls, arguments.days, RECOMMENDED),
     }
-    cron, ours = map(figures, tallies.values())
-    print(
-        f"{len(urls)} simulated URLs, {arguments.days} days\n\n| | cron line | recrawl | ratio |\n| --- | --- | --- | --- |"
-    )
+    cron, ours = (figures(tally, urls, tallies["cron line"]) for tally in tallies.values())
+    print(f"{len(urls)} simulated URLs, {arguments.days} days\n")
+    print("| | cron line | recrawl | ratio |\n| --- | --- | --- | --- |")
     for name in cron:
         print(f"| {name} | {cron[name]:,.0f} | {ours[name]:,.0f} | {ours[name] / cron[name]:.3f} |")
     if arguments.plot:

@@ -1,6 +1,7 @@
 """Three replicas and a writing crawler, under seeded random faults. Exits 1 if any promise was broken."""
 
 import argparse
+import logging
 import random
 import signal
 import sys
@@ -36,7 +37,8 @@ AUDIT = {
     ],
     "postgres": [
         f"CREATE FUNCTION note() RETURNS trigger AS $$ BEGIN {NOTE}; RETURN NEW; END $$ LANGUAGE plpgsql",
-        "CREATE TRIGGER note AFTER UPDATE ON urls FOR EACH ROW WHEN (NEW.releases > OLD.releases) EXECUTE FUNCTION note()",
+        "CREATE TRIGGER note AFTER UPDATE ON urls FOR EACH ROW WHEN (NEW.releases > OLD.releases) "
+        "EXECUTE FUNCTION note()",
     ],
 }
 
@@ -58,7 +60,7 @@ class Soak:
         return self.crawl.start("serve", database_url=proxy.route(self.url), history_limit=10**6, **times)
 
     def write(self, conn):
-        """Fails all that was released, at once, so that a second release would show; and finishes a page now and then."""
+        """Fails what was released at once, so that a second release would show, and finishes another page."""
         keys = conn.exec_driver_sql(f"SELECT id FROM urls WHERE visited = 0 AND id <= {ROWS} LIMIT 500").scalars().all()
         if keys:
             conn.exec_driver_sql(f"UPDATE urls SET visited = -1 WHERE id IN ({','.join(map(str, keys))})")
@@ -163,6 +165,7 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
+    logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)  # the crawler loses its connections too
     with SERVERS[arguments.server](durable=True) as server:
         survived, facts, broken = soak(server, arguments.faults, arguments.seed)
     print(f"faults survived: {survived.total()} of {arguments.faults} {dict(survived)}")

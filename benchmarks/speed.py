@@ -35,13 +35,15 @@ COLUMNS = ("server", "rows", "case", "method", "run s", "x UPDATE", "worst ms", 
 
 def fill(crawl, rows):
     crawl.sql(
-        f"CREATE TABLE urls (id {crawl.auto_key}, url VARCHAR(255) NOT NULL, visited SMALLINT NOT NULL, seen INT DEFAULT 0)"
+        f"CREATE TABLE urls (id {crawl.auto_key}, url VARCHAR(255) NOT NULL, "
+        "visited SMALLINT NOT NULL, seen INT DEFAULT 0)"
     )
     crawl.sql("CREATE TABLE digits (n INT PRIMARY KEY)")
     crawl.insert("digits", "n", [(n,) for n in range(1000)])
     for start in range(1, rows, 100_000):
         crawl.sql(
-            f"INSERT INTO urls (id, url, visited) SELECT i, CONCAT('https://h', MOD(i, {HOSTS}), '.example/page/', i), 1 "
+            f"INSERT INTO urls (id, url, visited) "
+            f"SELECT i, CONCAT('https://h', MOD(i, {HOSTS}), '.example/page/', i), 1 "
             f"FROM (SELECT {start} + a.n * 1000 + b.n AS i FROM digits a, digits b WHERE a.n < 100) numbers ORDER BY i"
         )
     crawl.sql("CREATE UNIQUE INDEX by_url ON urls (url)")

@@ -19,7 +19,7 @@ from config.times import parse_zone
 DEFAULT_PATH = "/usr/bin:/bin"
 BUILT_IN_JOBS = ("reset", "cooldown")
 _VARIABLE = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=[ \t]*(.*?)[ \t]*")
-_NAME_COMMENT = re.compile(r"#[ \t]*name:[ \t]*(.*?)[ \t]*", re.IGNORECASE)
+_NAME_COMMENT = re.compile(r"#[ \t]*name:[ \t]*(.*?)[ \t]*")
 _DISABLED_JOB = re.compile(r"#+[ \t]*(@[a-z]+|[0-9*][-0-9*/,]*[ \t]+[0-9*])")
 _JOB = re.compile(r"(@every[ \t]+[^ \t]+|@[^ \t]+|(?:[^ \t]+[ \t]+){4}[^ \t]+)(?:[ \t]+(.*))?")
 _SHELL_WORDS = re.compile(

@@ -12,7 +12,7 @@ from config.envfile import PREFIX, read_env_file
 from config.errors import SettingsError, nearest
 from config.schedule import Schedule
 from config.settings import Settings, variable
-from config.textfile import unquote
+from config.textfile import is_utf8, unquote
 from config.times import parse_zone, system_zone
 
 # Kubernetes sets these for every Service whose name starts with "recrawl".
@@ -42,6 +42,9 @@ def load(environ: Mapping[str, str], env_file: Path | None = None, *, needs_data
     given = _cleaned(from_file) | _cleaned(environ)
     values: dict[str, str] = {_FIELDS[name]: value for name, value in given.items() if name in _FIELDS}
     warnings = list(_unknown_names(given))
+    for field in [field for field, value in values.items() if not is_utf8(value)]:
+        problems.append(f"{variable(field)}: it is not valid UTF-8. Retype it, or save its file as UTF-8.")
+        del values[field]
 
     if "timezone" not in values:
         try:
@@ -111,5 +114,7 @@ def _without_effect(settings: Settings) -> Iterator[str]:
         yield f"{variable(cooldown[0])}: it has no effect until RECRAWL_COOLDOWN_ENABLED=true is set."
     if settings.cooldown_flag_column and settings.cooldown_expire != "clear":
         yield "RECRAWL_COOLDOWN_FLAG_COLUMN: expiry resets the flag only with RECRAWL_COOLDOWN_EXPIRE=clear."
+    if settings.retry_max_per_host and settings.cooldown_requeue and settings.reset_schedule.is_off:
+        yield "RECRAWL_RETRY_MAX_PER_HOST: only a reset renews the cap, and RECRAWL_RESET_SCHEDULE is off."
     if "throttle_max_lag" in settings.model_fields_set and not settings.throttle_replica_url:
         yield "RECRAWL_THROTTLE_MAX_LAG: it has no effect until RECRAWL_THROTTLE_REPLICA_URL is set."

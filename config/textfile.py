@@ -21,6 +21,10 @@ def read_text(path: Path) -> str:
     return data.decode("utf-8-sig", "surrogateescape")
 
 
+def is_utf8(text: str) -> bool:
+    return not re.search("[\ud800-\udfff]", text)
+
+
 def split_lines(text: str) -> list[str]:
     return re.split(r"\r*\n|\r", text)
 

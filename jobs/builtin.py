@@ -5,10 +5,11 @@ from contextlib import suppress
 from functools import partial
 
 import sqlalchemy as sa
+import structlog
 
 from jobs.context import RunContext
 from jobs.crawl.cooldowns import CooldownTable, Entry
-from jobs.crawl.hosts import HostList
+from jobs.crawl.hosts import Host, HostList
 from jobs.crawl.urls import UrlTable
 from jobs.errors import MappingError
 from jobs.gate import Gate, PolicyGate
@@ -19,6 +20,8 @@ from jobs.state.ledger import Step
 from jobs.state.tables import State
 from jobs.sweep import sweep
 from jobs.throttle import Throttle
+
+log = structlog.get_logger()
 
 _EXPIRY_BATCH = 300
 
@@ -31,11 +34,11 @@ def reset(ctx: RunContext) -> Outcome:
         with suppress(MappingError):  # the hosts are only for the report
             urls = queue.urls(with_hosts=True)
     cooldowns = queue.cooldowns() if queue.settings.cooldown_enabled else None
+    scope = HostList([(only, ctx.as_of)], subdomains=queue.settings.cooldown_subdomains) if only else None
     if queue.settings.has_retry_policy and ctx.ledger.position is None and not ctx.dry_run:
-        _renew_caps(ctx)
+        _renew_caps(ctx, scope)
         if not only:
             _forget_finished(ctx, urls)
-    scope = HostList([(only, ctx.as_of)], subdomains=queue.settings.cooldown_subdomains) if only else None
     return _release(ctx, urls, cooldowns, scope)
 
 
@@ -48,7 +51,11 @@ def expire_cooldowns(ctx: RunContext) -> Outcome:
         cooling = cooldowns.active(ctx.clock())
         ended = ((entry.host, entry.end) for entry in expired if entry.host and entry.host not in cooling)
         if (scope := HostList(ended, subdomains=cooldowns.subdomains)) or ctx.ledger.locked:
-            outcome = _release(ctx, ctx.queue.urls(), cooldowns, scope)
+            urls = ctx.queue.urls()
+            urls.verify()  # a status that matches nothing would expire the cooldowns and release no URL
+            outcome = _release(ctx, urls, cooldowns, scope)
+    if expired and cooldowns.hazard:
+        log.warning("no usable key", job=ctx.job, detail=cooldowns.hazard)
 
     def expire(entries: list[Entry], conn: sa.Connection) -> Step:
         return Step(counts=Counts(cooldowns_expired=cooldowns.expire(conn, entries)))
@@ -84,12 +91,12 @@ def _release(ctx: RunContext, urls: UrlTable, cooldowns: CooldownTable | None, s
     return Outcome(sweep(ctx, urls, gate), gate.released_by_host, gate.held_by_host)
 
 
-def _renew_caps(ctx: RunContext) -> None:
+def _renew_caps(ctx: RunContext, scope: HostList | None) -> None:
     """A host's cap lasts from one reset to the next. A reset of one host renews that host's alone."""
     state = ctx.ledger.state
-    if ctx.only_host:
-        used = host_releases(state)[ctx.only_host.name]
-        ctx.ledger.record(Step(host_releases={ctx.only_host.name: -used} if used else {}))
+    if scope and ctx.only_host:
+        used = host_releases(state).items()
+        ctx.ledger.record(Step(host_releases={name: -n for name, n in used if Host(name, ctx.only_host.port) in scope}))
     else:
         ctx.ledger.write(partial(clear_host_releases, state))
 

@@ -13,6 +13,6 @@ def test_one_fault_of_each_kind_breaks_no_promise(crawl):
 
 def test_the_recommended_settings_waste_less_and_bound_bursts():
     urls = simulation.world(seed=1, days=6, per_day=100)
-    cron, ours = (simulation.figures(simulation.simulate(urls, 6, way)) for way in (None, simulation.RECOMMENDED))
-    assert ours["wasted fetches"] < cron["wasted fetches"]
-    assert ours["largest burst per host"] <= 100 < cron["largest burst per host"]
+    cron, ours = (simulation.simulate(urls, 6, way) for way in (None, simulation.RECOMMENDED))
+    assert ours.wasted_by_day.total() < cron.wasted_by_day.total()
+    assert ours.largest_burst <= 100 < cron.largest_burst

@@ -121,6 +121,7 @@ def test_a_cooldown_extended_while_it_is_being_expired_stays(crawl, keyed):
             "ALTER TABLE domain_cooldowns RENAME TO old",
             "CREATE TABLE domain_cooldowns AS SELECT domain, cooldown_until FROM old",
         )
+    assert ("no usable key" in crawl.cli("check").out) is not keyed
     extend = f"UPDATE domain_cooldowns SET cooldown_until = {int(time.time()) + 3600} WHERE domain = 'a.example'"
     result = crawl.run("cooldown", observer=OnBatch(lambda: crawl.sql(extend)), cooldown_requeue="true")
     assert (result.counts.cooldowns_expired, listed(crawl)) == (1, ["a.example"])
@@ -128,10 +129,10 @@ def test_a_cooldown_extended_while_it_is_being_expired_stays(crawl, keyed):
 
 @on_servers
 def test_expiry_does_not_wait_for_a_row_that_the_crawler_holds(crawl):
-    crawl.create([]).with_cooldowns([("a.example", -9), ("b.example", -9)])
+    crawl.create([]).with_cooldowns([("a.example", -9)] + [(f"h{n}.example", -9) for n in range(59)])
     with crawl.engine.begin() as crawler:
         crawler.exec_driver_sql(f"UPDATE domain_cooldowns SET cooldown_until = {int(time.time()) + 3600} WHERE id = 1")
-        assert crawl.report("run", "cooldown")["cooldowns_expired"] == 1
+        assert crawl.report("run", "cooldown")["cooldowns_expired"] == 59  # so many that MySQL would rather scan
     assert listed(crawl) == ["a.example"]
 
 
@@ -195,6 +196,30 @@ def test_other_ways_to_store_the_time(crawl, column, stored, variables):
     assert_ends_at_noon(crawl, column, stored, **variables)
 
 
+@only("sqlite")
+def test_an_epoch_as_text_in_a_column_with_no_type(crawl):
+    assert_ends_at_noon(crawl, "", str(int(NOON.timestamp())), cooldown_time_format="epoch")
+
+
+@only("postgres")
+@pytest.mark.parametrize("column", ["TIMESTAMP", "TIMESTAMPTZ"])
+def test_a_cooldown_without_an_end(crawl, column):
+    crawl.create(A_AND_B).sql(f"CREATE TABLE domain_cooldowns (domain TEXT PRIMARY KEY, cooldown_until {column})")
+    crawl.sql("INSERT INTO domain_cooldowns VALUES ('a.example', 'infinity'), ('b.example', '-infinity')")
+    crawl.cli("run", "reset", cooldown_enabled="true", cooldown_timezone="UTC")
+    assert crawl.statuses() == [-1, 0]
+
+
+@only("sqlite")
+def test_a_misspelt_status_does_not_lose_the_requeue(crawl):
+    crawl.sql("CREATE TABLE urls (id INTEGER PRIMARY KEY, url TEXT, visited TEXT)")
+    crawl.with_cooldowns([("a.example", -9)]).sql("INSERT INTO urls VALUES (1, 'http://a.example/', 'failed')")
+    crawl.cli(
+        "run", "cooldown", code=2, cooldown_requeue="true", urls_status_skipped="faild", urls_status_pending="new"
+    )
+    assert listed(crawl) == ["a.example"]
+
+
 @only("postgres")
 def test_a_time_with_a_zone_needs_no_setting(crawl):
     assert_ends_at_noon(crawl, "TIMESTAMPTZ", NOON)
@@ -224,7 +249,8 @@ def test_an_orms_table_is_cleared_kept_and_added_to(crawl):
         f"CREATE TABLE {table} (id {crawl.auto_key}, hostname VARCHAR(99), {until} TIMESTAMP NULL, {blocked} BOOLEAN, "
         f"{crawl.quote('updatedAt')} {'TIMESTAMP' if crawl.kind == 'postgres' else 'DATETIME'} NOT NULL)"
     )
-    hint = "RECRAWL_COOLDOWN_TABLE=DomainCooldowns RECRAWL_COOLDOWN_HOST_COLUMN=hostname RECRAWL_COOLDOWN_TIME_COLUMN=blockedUntil"
+    hint = "RECRAWL_COOLDOWN_TABLE=DomainCooldowns RECRAWL_COOLDOWN_HOST_COLUMN=hostname "
+    hint += "RECRAWL_COOLDOWN_TIME_COLUMN=blockedUntil"
     assert hint in crawl.cli("check").out
     crawl.settings |= dict(pair.split("=") for pair in hint.split()) | {
         "cooldown_enabled": "true",

@@ -60,6 +60,15 @@ def test_a_line_with_redirections_runs_and_shows_everywhere(crawl, crontab, tmp_
     wait_for(lambda: daemon.metric("recrawl_job_paused", job_name="bad"))
 
 
+def test_a_paused_line_does_not_run_at_the_start(crawl, crontab, tmp_path):
+    crawl.create([]).settings["database_url"] = crawl.url
+    crontab("# Name: the crawler's box", "# name: boot", "@reboot touch ran", "# name: tick", "@every 1s true")
+    crawl.cli("pause", "boot")
+    daemon = crawl.start("serve")
+    wait_for(lambda: daemon.runs(job="tick") >= 2)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_what_a_command_gets(crawl, crontab, tmp_path):
     crontab("B=file", "SHELL=/bin/bash", "# name: show", "@daily env; echo $0 in $PWD; cat; printf 'a\\033b' >&2%l1%l2")
     inherited = {"A": "daemon", "B": "daemon", "NOTIFY_SOCKET": "@nobody-listens", "database_password": "hunter2"}

@@ -78,9 +78,8 @@ def test_a_row_whose_write_meets_a_lock_is_narrowed_down(crawl):
     count = "UPDATE totals SET n = n + 1 WHERE id = NEW.id"
     if crawl.kind == "postgres":
         crawl.sql(f"CREATE FUNCTION f() RETURNS trigger AS $$ BEGIN {count}; RETURN NEW; END $$ LANGUAGE plpgsql")
-    crawl.sql(
-        f"CREATE TRIGGER t AFTER UPDATE ON urls FOR EACH ROW {'EXECUTE FUNCTION f()' if crawl.kind == 'postgres' else count}"
-    )
+        count = "EXECUTE FUNCTION f()"
+    crawl.sql(f"CREATE TRIGGER t AFTER UPDATE ON urls FOR EACH ROW {count}")
     with crawl.engine.begin() as crawler:
         crawler.exec_driver_sql("UPDATE totals SET n = 5 WHERE id = 9")
         run = crawl.start("run", "reset", "--json")

@@ -97,7 +97,8 @@ def test_every_page_that_recovers_is_finished_and_no_host_is_hurried(crawl, exam
 def test_retry_after_in_each_of_its_forms(example):
     headers = ["120", "Thu, 01 Jan 1970 00:01:30 GMT", "Thursday, 01-Jan-70 00:01:30 GMT", "Thu Jan  1 00:01:30 1970"]
     headers += [None, "soon", "-5", "1.5", "9" * 30]
-    script = f"import('./flags.js').then(m => console.log({json.dumps(headers)}.map(h => m.retryAfterSeconds(h, 7, 0)).join()))"
+    seconds = f"{json.dumps(headers)}.map(header => flags.retryAfterSeconds(header, 7, 0))"
+    script = f"import('./flags.js').then(flags => console.log({seconds}.join()))"
     output = subprocess.check_output(
         [program("node", "nodejs"), "-e", script], cwd=example, env=os.environ | {"TZ": "Asia/Tokyo"}
     )

@@ -49,6 +49,10 @@ def test_an_extra_condition_and_several_skipped_values(crawl):
     assert crawl.statuses() == [0, -1, 0, 1]
 
 
+def test_check_warns_of_a_condition_that_matches_nothing(crawl):
+    assert "RECRAWL_URLS_WHERE matches no row" in crawl.create([-1]).cli("check", urls_where="'deleted' IS NULL").out
+
+
 def test_rows_added_in_mid_run_wait_for_the_next(crawl):
     add = OnBatch(lambda: crawl.insert("urls", "url visited", [("http://late/", -1)]))
     assert crawl.create([-1] * 6000).run(observer=add).counts.rows_affected == 6000
@@ -87,7 +91,17 @@ def test_a_missing_grant_is_found_before_the_night(crawl):
 
 
 @only("sqlite")
-@pytest.mark.parametrize("arguments", [["run", "rest"], ["run"], ["history", "--limit", "x"], ["nonsense"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "rest"],
+        ["run"],
+        ["history", "--limit", "x"],
+        ["nonsense"],
+        ["explain", "\udcff"],
+        ["mark", "visited", "9" * 20],
+    ],
+)
 def test_wrong_usage_is_one_json_object_too(crawl, arguments):
     assert crawl.create([]).report(*arguments, code=2)["error"]["code"] == "usage"
 

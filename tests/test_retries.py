@@ -85,6 +85,13 @@ def test_the_cap_lasts_from_one_reset_to_the_next_requeues_included(crawl):
     assert crawl.run(at=START + DAY).counts.rows_affected == 3
 
 
+@only("sqlite")
+def test_a_reset_of_one_host_renews_the_caps_of_its_subdomains(crawl):
+    crawl.create([("https://www.a.example/", -1)] * 3).settings.update(retry_max_per_host=1, cooldown_subdomains="true")
+    crawl.run()
+    assert crawl.report("run", "reset", "--host", "a.example")["rows_affected"] == 1
+
+
 def test_a_cooldown_spends_no_attempts_and_revive_undoes_an_outage(crawl):
     crawl.create([(f"{A}1", -1), (f"{A}2", -1), (f"{B}1", -1), ("https://c.example/", -1)])
     crawl.with_cooldowns([("c.example", START + 2.5 * DAY)]).settings["retry_max_attempts"] = 2

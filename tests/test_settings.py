@@ -101,6 +101,7 @@ def test_all_wrong_settings_are_reported_together_by_name():
         "RECRAWL_URLS_WHERE": "1 = 1) OR (1 = 1",
         "RECRAWL_URLS_STATUS_SKIPPED": "-1,0",
         "RECRAWL_THROTTLE_IDLE": "50",
+        "RECRAWL_URLS_TABLE": "p\udce4ges",
         "RECRAWL_CRONTAB": "/no/such/file",
     }
     message = problems(wrong)

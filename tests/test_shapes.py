@@ -114,6 +114,9 @@ SHAPES = {
     "sparse": Shape(KINDS, "id BIGINT PRIMARY KEY, visited INT", lambda n: {"id": (n - 300) * 2**53}),
     "unsigned bigint": Shape(MYSQL, "id BIGINT UNSIGNED PRIMARY KEY, visited INT", lambda n: {"id": 2**63 - 400 + n}),
     "only a unique key": Shape(KINDS, "link VARCHAR(200) UNIQUE, visited INT", lambda n: {"link": f"/p{n}"}),
+    "not the row id": Shape(
+        ("sqlite",), "id INT PRIMARY KEY, visited INT", lambda n: {"id": (n, n + 0.5, f"k{n}")[n % 3]}
+    ),
     "status index": Shape(KINDS, "id INT PRIMARY KEY, visited INT", after=("CREATE INDEX s ON urls (visited)",)),
     "partitions": Shape(MYSQL, "id INT PRIMARY KEY, visited INT", suffix="PARTITION BY HASH (id) PARTITIONS 3"),
     "no key": Shape(KINDS, "id INT, visited INT", batches=False),
@@ -170,7 +173,7 @@ def test_a_reset_under_concurrent_writes(crawl, shape):
         conn.execute(sa.text(f"UPDATE {table} SET {status} = :value WHERE n = :n"), {"value": visited, "n": n})
         written.add(n)
 
-    # A status inside the key moves the row, and the one UPDATE waits for locks: both can fail the crawler under cron too.
+    # A status inside the key moves the row, and one UPDATE waits for locks: both fail the crawler under cron too.
     moves = f"{shape.status}, id)" in shape.columns or f"id, {shape.status})" in shape.columns
     with crawl.writing(write, through_faults=moves or not shape.batches):
         result = crawl.run()

@@ -99,6 +99,8 @@ def _urls(queue: Queue) -> Iterator[Finding]:
             "history's count one batch short. Convert it to InnoDB.",
         )
     with queue.database.connect() as conn:
+        if not any(counts.values()) and table.exists(conn, sa.true()):
+            yield Finding("warning", "mapping", "RECRAWL_URLS_WHERE matches no row. Check its names and its quotes.")
         is_indexed = any(urls.status.name in index.columns for index in table.indexes)
         yield from (Finding("warning", "hazard", hazard) for hazard in queue.database.dialect.hazards(conn, is_indexed))
     urls.verify_grants()
@@ -134,6 +136,8 @@ def _cooldowns(queue: Queue, now: datetime) -> Iterator[Finding]:
         span = format_duration(entry.end - now)
         when = f"ends in {span}" if entry.end > now else f"ended {span} ago"
         yield Finding("ok", "cooldowns", f"{as_text(entry.stored_host)} {when} (stored as {entry.stored_time}).")
+    if cooldowns.hazard:
+        yield Finding("warning", "hazard", cooldowns.hazard)
     if cooldowns.on_expiry != "keep":
         with queue.database.connect() as conn:
             require_grant(conn, cooldowns.ending(cooldowns.on_expiry))

@@ -29,6 +29,7 @@ class CooldownTime:
         kind, strict = table.type_of(column), table.dialect.enforces_types
         self._has_zone = strict and bool(getattr(kind, "timezone", False))
         self._is_text = isinstance(kind, sa.String) or (not strict and not self._per_second)
+        self._sorts_in_sql = not (self._is_text or isinstance(kind, sa.types.NullType))
         self._check_type(kind, strict)
 
     def end_of(self, stored: Any) -> datetime:
@@ -57,15 +58,15 @@ class CooldownTime:
 
     def may_end_after(self, moment: datetime) -> Condition:
         """These two only spare us reading rows. `end_of` decides, since text and wall times do not sort as instants."""
-        return self.column.is_not(None) if self._is_text else self.column > self.stored_for(moment - _CLOCK_CHANGE)
+        return self.column > self.stored_for(moment - _CLOCK_CHANGE) if self._sorts_in_sql else sa.true()
 
     def may_end_by(self, moment: datetime) -> Condition:
-        return self.column.is_not(None) if self._is_text else self.column <= self.stored_for(moment + _CLOCK_CHANGE)
+        return self.column <= self.stored_for(moment + _CLOCK_CHANGE) if self._sorts_in_sql else sa.true()
 
     def verify(self, conn: sa.Connection) -> None:
         """Refuses a wrong unit, which the two conditions above would hide."""
         extremes = sa.select(sa.func.min(self.column), sa.func.max(self.column))
-        if self._per_second and not self._is_text:
+        if self._per_second and self._sorts_in_sql:
             extremes = extremes.where(self.column > 0)
         for stored in conn.execute(extremes).one():
             if stored is not None:

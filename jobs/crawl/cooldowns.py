@@ -71,6 +71,12 @@ class CooldownTable:
                 f"RECRAWL_COOLDOWN_FLAG_COLUMN: `{self.flag.name}` is no boolean or integer. Map another."
             )
 
+    @property
+    def hazard(self) -> str | None:
+        if self._key or self.on_expiry == "keep":
+            return None
+        return f"`{self.table.name}` has no usable key, so expiry may wait for the crawler's locks. Add a primary key."
+
     def active(self, now: datetime) -> HostList:
         entries = self.read(self.time.may_end_after(now), with_keys=False)
         return HostList(((entry.host, entry.end) for entry in entries if entry.end > now), subdomains=self.subdomains)
@@ -91,7 +97,7 @@ class CooldownTable:
         return [Entry(key and key.of(row), row[-2], row[-1], self.time.end_of(row[-1])) for row in insist(rows)]
 
     def expire(self, conn: sa.Connection, entries: Sequence[Entry]) -> int:
-        """Rows that the crawler holds, or has extended since they were read, are left alone."""
+        """Rows that were extended since they were read are left alone; given a key, so are locked ones."""
         unchanged = self.time.column.in_({entry.stored_time for entry in entries})
         write = self.ending(self.on_expiry).where(unchanged)
         if self._key:

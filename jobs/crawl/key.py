@@ -104,7 +104,10 @@ def _compare(column: Column, kind: SqlType, operator: str, value: Any) -> Condit
 
 def _parse(text: str, kind: SqlType) -> Any:
     if isinstance(kind, sa.Integer):
-        return int(text)
+        number = int(text)
+        if not -(2**63) <= number < 2 ** (64 if getattr(kind, "unsigned", False) else 63):
+            raise ValueError(text)
+        return number
     if isinstance(kind, sa.Uuid):
         return uuid.UUID(text)
     if isinstance(kind, sa.types._Binary):

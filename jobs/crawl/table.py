@@ -82,8 +82,9 @@ class CrawlTable:
             if nullable and self.exists(conn, sa.or_(*nullable)):
                 continue
             is_integer = len(types) == 1 and isinstance(types[0], sa.Integer)
-            if not self.dialect.enforces_types:  # there, only the row id is sure to hold integers
-                is_integer = is_integer and index.columns == self.primary and str(types[0]) == "INTEGER"
+            if not self.dialect.enforces_types:  # only the row id is sure to hold integers, and it needs no index
+                has_own_index = sum(other.columns == index.columns for other in self.indexes) > 1
+                is_integer = is_integer and index.columns == self.primary and not has_own_index
             return KeyIndex(index.name, columns, types, is_integer, self.dialect)
         return None
 

@@ -166,14 +166,15 @@ class MySQL(Dialect):
         }
 
     def through(self, query: Query, table: sa.TableClause, index: str) -> Query:
-        return query.with_hint(table, _force(index))
+        return query.with_hint(table, _force(index).replace("%", "%%"))  # SQLAlchemy formats this hint too
 
     def write(self, conn: sa.Connection, statement: Write, index: str) -> int:
-        if isinstance(statement, sa.Update):  # a single-table DELETE takes no index hint
-            statement = statement.with_hint(_force(index))
+        hint = _force(index)
+        if isinstance(statement, sa.Delete):  # only the form for several tables takes an index hint
+            hint = f"USING {conn.dialect.identifier_preparer.format_table(statement.table)} {hint}"
         # As a session value, a timeout of 0 would break SKIP LOCKED; MySQL rounds it up to 1 s.
         prefix = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR " if self.mariadb else ""
-        return conn.execute(statement, execution_options={PREFIX_OPTION: prefix}).rowcount
+        return conn.execute(statement.with_hint(hint), execution_options={PREFIX_OPTION: prefix}).rowcount
 
     def values(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Any]:
         # As one long text: PyMySQL takes ten times as long to read the same values as rows.
@@ -200,5 +201,4 @@ class _Connection(pymysql.Connection):
 
 def _force(index: str) -> str:
     """Left to itself, the optimizer may scan another index and lock rows outside the batch."""
-    # A hint is %-formatted twice: by SQLAlchemy, then by the driver.
-    return "FORCE INDEX (`{}`)".format(index.replace("`", "``").replace("%", "%%%%"))
+    return "FORCE INDEX (`{}`)".format(index.replace("`", "``").replace("%", "%%"))

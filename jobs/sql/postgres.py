@@ -4,10 +4,13 @@ import re
 import ssl
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import UTC, datetime
 from typing import Any
 
 import psycopg
 import sqlalchemy as sa
+from psycopg.adapt import Loader
+from psycopg.types.datetime import TimestampLoader, TimestamptzLoader
 
 from config.database_url import DatabaseUrl
 from jobs import errors
@@ -24,6 +27,7 @@ _ERRORS: dict[type[errors.DatabaseError], tuple[str, ...]] = {
 _REFUSALS = re.compile(
     "authentication failed|no password|does not exist|no such database|pg_hba|certificate|support SSL"
 )
+_INFINITIES = {b"infinity": datetime.max.replace(tzinfo=UTC), b"-infinity": datetime.min.replace(tzinfo=UTC)}
 _MIGRATION_LOCK = int.from_bytes(b"recrawl")
 
 
@@ -40,6 +44,15 @@ class _Connection(psycopg.Connection[Any]):
                 raise
             self.close()
             raise psycopg.OperationalError(f"no reply within {self.reply_timeout:g} s") from None
+
+
+def _with_infinity(base: type[Loader]) -> type[Loader]:
+    """psycopg refuses 'infinity', the usual end of a cooldown that has none."""
+
+    def load(self: Loader, data: bytes) -> Any:
+        return _INFINITIES.get(bytes(data)) or base.load(self, data)
+
+    return type(base.__name__, (base,), {"load": load})
 
 
 class Postgres(Dialect):
@@ -66,6 +79,8 @@ class Postgres(Dialect):
             **options,
         )
         conn.reply_timeout = timeout
+        conn.adapters.register_loader("timestamp", _with_infinity(TimestampLoader))
+        conn.adapters.register_loader("timestamptz", _with_infinity(TimestamptzLoader))
         return conn
 
     def classify(self, error: BaseException) -> type[errors.DatabaseError]:

@@ -85,13 +85,5 @@ class Claimant:
                 runs.update().where(runs.c.id == work.run_id).values(tries=runs.c.tries + 1, **running, **fresh)
             )
             return work.run_id
-        if work.slot:  # no earlier run of this job will be resumed now
-            earlier = sa.select(runs.c.id).where(state.ours(runs, job))
-            locked = state.locked_keys
-            stale = sa.select(locked.c.id).where(
-                state.ours(locked), locked.c.run_id.in_(earlier) | locked.c.run_id.not_in(sa.select(runs.c.id))
-            )
-            if ids := conn.scalars(stale).all():
-                conn.execute(locked.delete().where(locked.c.id.in_(ids)))
         start = {"slot": work.slot, "scheduled_at": work.slot, "started_at": now, "only_host": work.only_host}
         return int(state.insert(conn, runs, job=job, tries=1, **start, **running))

@@ -82,3 +82,4 @@ def prune(state: State, conn: sa.Connection, job: str, limit: int) -> None:
     if old:
         old.discard(conn.scalar(newest_first.where(runs.c.slot.is_not(None)).limit(1)))
         conn.execute(runs.delete().where(runs.c.id.in_(old)))
+        conn.execute(state.locked_keys.delete().where(state.locked_keys.c.run_id.in_(old)))

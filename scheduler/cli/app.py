@@ -8,6 +8,7 @@ import click
 import structlog
 
 from config.errors import RecrawlError, UsageError
+from config.textfile import is_utf8
 from scheduler import logs
 from scheduler.cli import inspecting, operating, running, urls
 from scheduler.cli.session import Session
@@ -37,6 +38,8 @@ def run(arguments: list[str]) -> int:
     session = Session(as_json="--json" in options)
     logs.configure()
     try:
+        if not all(map(is_utf8, arguments)):
+            raise UsageError("An argument is not valid UTF-8. Retype it.")
         return recrawl.main(arguments, prog_name="recrawl", obj=session, standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()

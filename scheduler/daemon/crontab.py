@@ -44,9 +44,8 @@ class CrontabJobs:
         self._names = names
 
     def start(self, command: Command) -> None:
-        now, monitor = utc_now(), self._metrics.monitor
-        state = monitor.jobs.get(command.name) if monitor else None
-        if self._stop.is_set() or (state and state.is_paused(now)):
+        now = utc_now()
+        if self._stop.is_set():
             return
         if command.name in self._running:
             self._skip(command)
@@ -59,6 +58,8 @@ class CrontabJobs:
 
     def _run(self, command: Command, scheduled_at: datetime | None) -> None:
         try:
+            if (monitor := self._metrics.monitor) and monitor.is_paused(command.name):
+                return
             with running_here(self._settings, command.name, manual=False):
                 result = run_command(
                     command,

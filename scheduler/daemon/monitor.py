@@ -35,6 +35,13 @@ class Monitor:
         self._answered: bool | None = None
         self._asking_since: float | None = None
         self._may_count_at = 0.0
+        self._has_looked = Event()
+
+    def is_paused(self, job: str) -> bool:
+        """As last read. Just after the start it waits for the first reading, but never for a database that is down."""
+        self._has_looked.wait(_SILENT_AFTER)
+        self._has_looked.set()
+        return self.jobs.get(job, JobState()).is_paused(utc_now())
 
     @property
     def is_up(self) -> bool | None:
@@ -52,9 +59,11 @@ class Monitor:
                 with state.database.connect() as conn:
                     self.jobs, self.holder = read_jobs(state, conn), live_holder(state, conn)
                     self.held = last_held(state, conn)
+                self._has_looked.set()
         except RecrawlError as error:
             self._answered, self.holder = isinstance(error, Contention | Denied | NoSuchTable), None
             log.debug("state not read", error=str(error))  # the worker reports it
+            self._has_looked.set()
         finally:
             self._asking_since = None
         return POLL_SECONDS if self._answered and self._is_prepared.is_set() else 1

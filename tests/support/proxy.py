@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from tests.support.servers import free_port
 
-RELEASE = rb"UPDATE [`\"]urls"
+RELEASE = rb"(?<!EXPLAIN )UPDATE [`\"]urls"
 
 
 class Proxy:
