@@ -112,7 +112,9 @@ class Soak:
                 )
 
         with suppress(AssertionError):
-            return wait_for(succeeded, 60) and all(daemon.code is None for daemon in self.daemons)
+            if wait_for(succeeded, 60) and all(daemon.code is None for daemon in self.daemons):
+                return True
+        print("no recovery", *(daemon.err[-1500:] for daemon in self.daemons), sep="\n\n", flush=True)
         return False
 
     def run(self, faults):

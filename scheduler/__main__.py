@@ -1,5 +1,6 @@
 """The entry point. Signals are held back from here on, because the imports take a moment."""
 
+import gc
 import os
 import sys
 
@@ -13,6 +14,9 @@ def main() -> None:
     sys.setswitchinterval(0.001)  # a batch that holds locks should not wait 5 ms for the interpreter at each reply
     from scheduler.cli.app import run
 
+    # A sweep makes millions of short-lived tuples, and each collection would walk all that we have imported.
+    gc.freeze()
+    gc.set_threshold(100_000)
     sys.exit(run(sys.argv[1:]))
 
 
