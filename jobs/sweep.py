@@ -51,6 +51,15 @@ def _single_statement(ctx: RunContext, urls: UrlTable) -> None:
         insist(lambda: ctx.ledger.commit(ctx.queue.database.patient, release))
 
 
+def _read_ahead(pages: Iterator[Page]) -> Iterator[Page]:
+    """The server finds the next page while we work through this one."""
+    with ThreadPoolExecutor(1, "read") as reader:
+        coming = reader.submit(next, pages, None)
+        while (page := coming.result()) is not None:
+            coming = reader.submit(next, pages, None)
+            yield page
+
+
 class _Sweep:
     def __init__(self, ctx: RunContext, urls: UrlTable, gate: Gate) -> None:
         self._ctx, self._urls, self._gate, self._key = ctx, urls, gate, urls.key
@@ -62,7 +71,7 @@ class _Sweep:
 
     def run(self) -> int:
         cursor, upper = self._bounds()
-        self._gate.prepare(self._pages(cursor, upper))
+        self._gate.prepare(_read_ahead(self._pages(cursor, upper)))
         if cursor != upper:
             self._advance(cursor, upper)
             self._ledger.record(Step(position=self._position(upper, upper)))

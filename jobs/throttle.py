@@ -13,7 +13,7 @@ from jobs.result import Throttled
 
 log = structlog.get_logger()
 
-BATCH_SECONDS = 0.04  # of locking and writing; the checkpoint and the commit come on top
+BATCH_SECONDS = 0.06  # of locking and writing; the checkpoint and the commit come on top
 _FIRST_BATCH, _SMALLEST_BATCH = 500, 50
 _CHECK_EVERY = 0.25
 
