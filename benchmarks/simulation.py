@@ -136,7 +136,7 @@ def plot(tallies, days, path):
     for name, hours in (("block", BLOCK), ("outage", OUTAGE)):
         axes.axvspan(hours.start / DAY, hours.stop / DAY, color="0.9")
         axes.annotate(
-            name, ((hours.start + hours.stop) / 2 / DAY, 0.93), xycoords=("data", "axes fraction"), ha="center"
+            name, ((hours.start + hours.stop) / 2 / DAY, 1.02), xycoords=("data", "axes fraction"), ha="center"
         )
     axes.set(xlabel="simulated day", ylabel="retries that failed, per day", ylim=(0, None))
     axes.legend(loc="center right")

@@ -132,10 +132,9 @@ def plot(results, path):
     axes = figure.subplots()
     for name in ("UPDATE", "django-mysql", "recrawl"):
         typical = sorted(results[name], key=lambda result: result["worst"])[len(results[name]) // 2]
-        times, latencies = zip(*typical["samples"], strict=True)
-        axes.plot(
-            times, [seconds * 1000 for seconds in latencies], ".", markersize=9 if name == "UPDATE" else 4, label=name
-        )
+        starts, ends, ms = zip(*((at, at + took, took * 1000) for at, took in typical["samples"]), strict=True)
+        [dots] = axes.plot(starts, ms, ".", markersize=4, label=name)
+        axes.hlines(ms, starts, ends, color=dots.get_color())  # as long as the write waited
     axes.set(yscale="log", xlim=(-0.1, None), xlabel="seconds into the reset", ylabel="each crawler write, ms")
     axes.legend(loc="upper right")
     figure.savefig(path, dpi=100)

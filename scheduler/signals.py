@@ -18,8 +18,11 @@ def release() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
 
-def listen(callback: Callable[[int], None]) -> None:
-    """`callback` runs in a thread: a handler may interrupt code that holds the very lock that it needs."""
+def listen(callback: Callable[[int], None], *, reloads: bool = False) -> None:
+    """`callback` runs in a thread: a handler may interrupt code that holds the very lock that it needs.
+
+    Under nohup, SIGHUP stays ignored, unless it only `reloads`.
+    """
     received: SimpleQueue[int] = SimpleQueue()
 
     def deliver() -> None:
@@ -27,7 +30,7 @@ def listen(callback: Callable[[int], None]) -> None:
             callback(received.get())
 
     for number in _SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+        if reloads or number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: received.put(number))
     release()
     threading.Thread(target=deliver, name="signals", daemon=True).start()

@@ -137,6 +137,18 @@ def test_sighup_reloads_and_a_bad_edit_keeps_the_old_jobs(crawl, crontab):
     assert daemon.runs(job="old") == runs and daemon.metric("recrawl_job_running", job_name="old") is None
 
 
+def test_under_nohup_sighup_still_reloads_the_daemon_and_does_not_end_a_run(crawl, crontab, tmp_path):
+    crontab("# name: slow", "@yearly echo begun; while [ ! -e go ]; do sleep 0.1; done")
+    daemon, run = (crawl.start(*command, launcher=["nohup", EXECUTABLE]) for command in (["serve"], ["run", "slow"]))
+    daemon.wait_log("job scheduled")
+    wait_for(lambda: "begun" in run.out + run.err)
+    run.signal(signal.SIGHUP)
+    daemon.signal(signal.SIGHUP)
+    daemon.wait_log("crontab reloaded")
+    (tmp_path / "go").touch()
+    assert run.wait().code == 0
+
+
 def test_100_mb_without_a_newline_take_no_memory(crawl, crontab, tmp_path):
     crontab("# name: flood", "@reboot until [ -e go ]; do sleep 0.1; done; head -c 100000000 /dev/zero | tr '\\0' x")
     daemon = crawl.start("serve")

@@ -66,7 +66,9 @@ class Daemon:
             raise self._worker.fatal
 
     def _start(self) -> None:
-        signals.listen(lambda number: (self._reload_asked if number == signal.SIGHUP else self.stop).set())
+        signals.listen(
+            lambda number: (self._reload_asked if number == signal.SIGHUP else self.stop).set(), reloads=True
+        )
         self._metrics.watch(self._config.schedules)
         address, monitor = "off", self._metrics.monitor
         if self._settings.metrics_address:
