@@ -122,7 +122,6 @@ class _Sweep:
         """Come back to the keys that were locked, and to those alone: others may have failed again since."""
         deadline = time.monotonic() + LOCK_PATIENCE
         while self._ledger.locked and time.monotonic() < deadline:
-            self._ctx.sleep(_REVISIT_EVERY)
             for number, keys in list(self._ledger.locked.items()):
                 if self._lasting_refusal():
                     return
@@ -130,6 +129,8 @@ class _Sweep:
                 rows = self._gate.review(self._urls.reread(self._key.load(keys)), again=True)
                 choice = self._gate.choose(rows, len(rows), again=True) if rows else Choice([], 0, None)
                 self._batch(choice, Step(revisited=number), None)
+            if self._ledger.locked:
+                self._ctx.sleep(_REVISIT_EVERY)
 
     def _batch(self, choice: Choice, step: Step, earlier: Future[None] | None) -> None:
         step = replace(step, counts=choice.held, host_releases=choice.host_releases)
