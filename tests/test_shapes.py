@@ -201,6 +201,16 @@ def test_attempts_follow_any_key(crawl, shape):
     assert crawl.value("SELECT COUNT(*) FROM recrawl_attempts") == count - finished
 
 
+@cases(lambda shape: shape in (SHAPES["prisma"], SHAPES["char(36)"]))
+def test_keys_are_read_whole_however_many_there_are(crawl, shape):
+    count = list(build(crawl, shape).values()).count(shape.labels[0])
+    for policy in ({}, {"retry_backoff": "1d"}):
+        with crawl.queue(**policy) as queue:
+            urls = queue.urls()
+            keys = [key for page in urls.pages(None, urls.last_key(), every_row=True) for key in page.keys]
+            assert (len(urls.read(keys).keys), len(urls.reread(keys).keys)) == (ROWS, count)
+
+
 def test_policies_refuse_a_table_without_a_key(crawl):
     build(crawl, SHAPES["no key"])
     assert "Add a primary key" in crawl.cli("run", "reset", code=2, retry_backoff="1d").err

@@ -95,7 +95,7 @@ def revive(
             if host is None:
                 yield list(page)
             elif ids:
-                rows = urls.read(urls.key.among(list(ids)), urls.key.name)
+                rows = urls.read(list(ids))
                 yield [
                     ids[key] for key, of in zip(rows.keys, rows.hosts, strict=True) if key in ids and of and of in scope
                 ]
@@ -111,7 +111,7 @@ def _rows_with(urls: UrlTable, named: Sequence[str]) -> Page:
             if not (found := urls.key.fetch(conn, sa.select(*urls.key.columns).where(urls.url_column == url))):
                 raise NotFound(f"`{urls.table.name}` has no row with the URL {url}. Give it exactly as it is stored.")
             keys += found
-    return urls.read(urls.key.among(keys), urls.key.name)
+    return urls.read(keys)
 
 
 def _state(urls: UrlTable, key: Key) -> str:

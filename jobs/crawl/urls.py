@@ -21,7 +21,7 @@ _MAX_STRIDES = 1000
 
 
 class Page(NamedTuple):
-    """Rows in key order. The other two lists are filled only when the table is mapped with hosts."""
+    """Rows, in key order if paged or if the key is an integer. URLs and hosts are filled only `with_hosts`."""
 
     keys: list[Key]
     urls: list[str]
@@ -101,16 +101,17 @@ class UrlTable:
         while after != upper:
             edge = upper if index else insist(partial(self._edge, after, upper))
             while after != edge:
-                page = self.read(wanted & self.key.between(after, edge), index or self.key.name)
+                condition = wanted & self.key.between(after, edge)
+                page = insist(partial(self._read, condition, index or self.key.name, PAGE_ROWS))
                 after = page.keys[-1] if len(page.keys) == PAGE_ROWS else edge
                 yield page
 
     def reread(self, keys: Sequence[Key]) -> Page:
         """Those of `keys` that still match."""
-        return self.read(self._recheck & self.key.among(keys), self.key.name)
+        return self.read(keys, self._recheck)
 
-    def read(self, condition: Condition, index: str) -> Page:
-        return insist(lambda: self._read(condition, index))
+    def read(self, keys: Sequence[Key], *conditions: Condition) -> Page:
+        return insist(lambda: self._read(sa.and_(*conditions, self.key.among(keys)), self.key.name, None))
 
     def release(self, conn: sa.Connection, keys: Sequence[Key]) -> tuple[list[Key], int]:
         # The extra condition is left to the locking read: inside an UPDATE, a subquery would wait for locks.
@@ -178,19 +179,19 @@ class UrlTable:
             row = conn.execute(query.order_by(*self.key.columns).limit(1).offset(offset)).first()
         return self.key.of(row) if row else upper
 
-    def _read(self, condition: Condition, index: str) -> Page:
+    def _read(self, condition: Condition, index: str, limit: int | None) -> Page:
         query = self.table.select(index, *self.key.columns).where(condition)
         with self.database.connect() as conn:
             if not self.with_hosts:
-                return Page(self.key.fetch(conn, query, PAGE_ROWS), [], [])
+                return Page(self.key.fetch(conn, query, limit), [], [])
             texts = [column.label(None) for column in (self._host, self._url) if column is not None]
-            query = query.add_columns(*texts).order_by(*self.key.columns)
+            query = query.add_columns(*texts).order_by(*self.key.columns if limit else ())
             rows: Sequence[Sequence[Any]]
             if self.key.is_integer:
-                flat, width = self.database.dialect.values(conn, query, PAGE_ROWS), 1 + len(texts)
+                flat, width = self.database.dialect.values(conn, query, limit), 1 + len(texts)
                 rows = sorted(zip(map(int, flat[::width]), *(flat[n::width] for n in range(1, width)), strict=True))
             else:
-                rows = conn.execute(query.limit(PAGE_ROWS)).all()
+                rows = conn.execute(query.limit(limit)).all()
         urls = [as_text(row[-1]) for row in rows] if self._url is not None else [""] * len(rows)
         if self._host is None:
             hosts = list(map(host_of_url, urls))
