@@ -185,7 +185,7 @@ class UrlTable:
             if not self.with_hosts:
                 return Page(self.key.fetch(conn, query, limit), [], [])
             texts = [column.label(None) for column in (self._host, self._url) if column is not None]
-            query = query.add_columns(*texts).order_by(*self.key.columns if limit else ())
+            query = query.add_columns(*texts).order_by(*self.key.columns)
             rows: Sequence[Sequence[Any]]
             if self.key.is_integer:
                 flat, width = self.database.dialect.values(conn, query, limit), 1 + len(texts)

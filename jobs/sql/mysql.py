@@ -178,7 +178,7 @@ class MySQL(Dialect):
 
     def values(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Any]:
         # As one long text: PyMySQL takes ten times as long to read the same values as rows.
-        source = sa.select(query.limit(limit).subquery()) if limit else query
+        source = sa.select(query.limit(limit).subquery()) if limit else query.order_by(None)
         ended = [part for column in source.selected_columns for part in (sa.func.coalesce(column, _EMPTY), _FIELD_END)]
         joined = sa.func.group_concat(sa.func.concat(*ended).op("SEPARATOR")(_EMPTY))
         count, text = conn.execute(source.with_only_columns(sa.func.count(), joined, maintain_column_froms=True)).one()
