@@ -22,7 +22,7 @@ import structlog
 from benchmarks.worlds import DAY, LIMITED_HOSTS, WORLDS
 from config.envfile import PREFIX, read_env_file
 from jobs.catalog import database_jobs
-from jobs.listener import Listener
+from jobs.run.listener import Listener
 from jobs.state.job_states import register
 from tests.support.crawl import Crawl
 from tests.support.processes import ROOT

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
 from config import tls
-from config.sql_statement import Family
+from config.jobfiles.sql_script import Family
 from config.tls import Tls
 
 _SCHEMES: dict[str, Family] = {

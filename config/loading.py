@@ -10,15 +10,15 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from config import doubts
-from config.crontab import Crontab, read_crontab
 from config.database_url import DatabaseUrl
 from config.envfile import EnvFile, read_env_file
 from config.errors import SettingsError
 from config.in_force import Setting, describe
+from config.jobfiles.crontab import Crontab, read_crontab
+from config.jobfiles.sql_file import read_sql_jobs
+from config.jobfiles.sql_script import Family, SqlJobFile, SqlStatement
 from config.settings import Settings, variable
 from config.sources import Source, zone_source
-from config.sql_jobs import read_sql_jobs
-from config.sql_statement import Family, SqlJobFile, SqlStatement
 from config.textfile import is_utf8
 
 _ENV_FILE, _TIMEZONE = variable("env_file"), variable("timezone")

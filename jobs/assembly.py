@@ -11,13 +11,13 @@ from config.settings import Settings
 from config.times import utc_now
 from jobs.crawl.cooldowns import CooldownTable
 from jobs.crawl.urls import UrlTable
+from jobs.db.database import LOCK_PATIENCE, Database
+from jobs.db.liveness import Liveness
+from jobs.db.table import find_table, split_name
 from jobs.errors import MappingError
-from jobs.listener import Listener
-from jobs.liveness import Liveness
 from jobs.retry.releaser import Releaser
-from jobs.runner import Runner
-from jobs.sql.database import LOCK_PATIENCE, Database
-from jobs.sql.table import find_table, split_name
+from jobs.run.listener import Listener
+from jobs.run.runner import Runner
 from jobs.state.store import StateStore
 from jobs.sweep.throttle import Throttles
 

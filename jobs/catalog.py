@@ -7,9 +7,9 @@ from config.loading import Config
 from jobs.assembly import Assembly
 from jobs.command import CommandJob
 from jobs.cooldown_expiry import CooldownJob
-from jobs.job import DatabaseJob, Job
 from jobs.reset import ResetJob
-from jobs.sql_job import SqlJob
+from jobs.run.job import DatabaseJob, Job
+from jobs.statements.job import SqlJob
 
 BUILT_IN_NAMES = (ResetJob.name, CooldownJob.name)  # which no crontab line or SQL job may take
 

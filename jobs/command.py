@@ -20,13 +20,13 @@ from threading import Event, active_count
 
 import structlog
 
-from config.crontab import DEFAULT_PATH, Command
 from config.envfile import PREFIX
+from config.jobfiles.crontab import DEFAULT_PATH, Command
 from config.times import format_duration, utc_now
 from jobs.command_lock import running_here
-from jobs.job import Job
-from jobs.listener import Listener
 from jobs.result import Counts, Failure, Report, RunResult
+from jobs.run.job import Job
+from jobs.run.listener import Listener
 from jobs.state.leases import instance_name
 
 log = structlog.get_logger()

@@ -9,17 +9,17 @@ import structlog
 
 from config.settings import CooldownSettings
 from config.wording import counted
-from jobs.context import RunContext
 from jobs.crawl.cooldowns import CooldownTable, Entry
 from jobs.crawl.hosts import HostList
 from jobs.crawl.urls import UrlTable
-from jobs.job import DatabaseJob
+from jobs.db.database import retry_on_lock
+from jobs.db.key import load_keys
 from jobs.result import Counts, Finding, Report, RunResult
 from jobs.retry.findings import requeue_finding
 from jobs.retry.releaser import Releaser, release_summary
-from jobs.sql.database import retry_on_lock
-from jobs.sql.key import load_keys
-from jobs.state.checkpoint import Step
+from jobs.run.context import RunContext
+from jobs.run.job import DatabaseJob
+from jobs.state.checkpoint import Progress
 from jobs.state.runs import RUNS
 from jobs.sweep.throttle import Throttle, Throttles
 
@@ -46,6 +46,7 @@ class CooldownJob(DatabaseJob):
     def preflight(self) -> None:
         cooldowns = self._open_cooldowns()
         cooldowns.verify()
+        cooldowns.verify_requeue()
         for doubt in cooldowns.doubts():
             log.warning("check the settings", detail=doubt)
 
@@ -59,6 +60,7 @@ class CooldownJob(DatabaseJob):
         # A resumed sweep has passed over the hosts that expired since the run began, so they are left to the next run.
         expired = cooldowns.expired(ctx.checkpoint.run.result.started_at)
         if self._requeues:
+            cooldowns.verify_requeue()
             cooling = cooldowns.active(ctx.clock())
             ended = ((entry.host, entry.end) for entry in expired if entry.host and entry.host not in cooling)
             if (scope := HostList(ended, subdomains=cooldowns.subdomains)) or ctx.checkpoint.postponed:
@@ -114,7 +116,7 @@ def _with_no_url_waiting(ctx: RunContext, urls: UrlTable, expired: list[Entry], 
 
 
 def _expire(ctx: RunContext, cooldowns: CooldownTable, entries: list[Entry]) -> None:
-    def write(conn: sa.Connection) -> Step:
-        return Step(counts=Counts(cooldowns_expired=cooldowns.expire(conn, entries)))
+    def write(conn: sa.Connection) -> Progress:
+        return Progress(counts=Counts(cooldowns_expired=cooldowns.expire(conn, entries)))
 
-    ctx.writer.commit(write, would=lambda: Step(counts=Counts(cooldowns_expired=len(entries))))
+    ctx.writer.commit(write, would=lambda: Progress(counts=Counts(cooldowns_expired=len(entries))))

@@ -9,15 +9,15 @@ from datetime import datetime
 import structlog
 
 from config.schedule import Schedule
-from jobs.context import RunContext
 from jobs.crawl.hosts import HostList, host_of_entry
 from jobs.crawl.urls import UrlTable
 from jobs.errors import MappingError
-from jobs.job import DatabaseJob
 from jobs.result import Finding, Report, RunResult
 from jobs.retry.findings import policy_findings
 from jobs.retry.releaser import Releaser, release_summary
 from jobs.retry.selection import HostTally
+from jobs.run.context import RunContext
+from jobs.run.job import DatabaseJob
 
 log = structlog.get_logger()
 

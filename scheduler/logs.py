@@ -19,8 +19,8 @@ import structlog
 from structlog.typing import EventDict
 
 from config.times import format_instant
-from jobs.listener import Listener
 from jobs.result import Counts, RunResult
+from jobs.run.listener import Listener
 from scheduler.log_writer import LogWriter
 
 log = structlog.get_logger()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from config.crontab import parse_crontab
+from config.jobfiles.crontab import parse_crontab
 from config.settings import Settings
 from jobs.admin.check import crontab
 from tests.conftest import only
@@ -127,7 +127,7 @@ def test_a_pending_value_that_new_rows_do_not_get_is_doubted(crawl):
     assert "set it to `queued`" in crawl.cli("run", "reset").err
 
 
-def test_a_cooldown_row_with_more_in_it_is_not_deleted_in_silence(crawl):
+def test_a_cooldown_row_that_is_kept_by_default_is_pointed_out(crawl):
     crawl.create([]).with_cooldowns().sql("ALTER TABLE domain_cooldowns ADD strikes INT")
     [warning] = warnings(crawl)
     assert "RECRAWL_COOLDOWN_EXPIRE" in warning and "`strikes`" in warning

@@ -6,7 +6,7 @@ import pymysql
 import pytest
 
 from jobs import errors
-from jobs.sql.mysql import MySQL
+from jobs.db.mysql import MySQL
 from tests.conftest import on_servers, only, server_class
 from tests.support.crawl import Crawl
 from tests.support.proxy import Proxy

@@ -284,3 +284,31 @@ def test_only_migrate_creates_the_list_and_add_never_shortens(crawl):
     assert "not a host" in crawl.cli("cooldown", "add", "a b", "--for", "1h", code=2).err
     crawl.cli("cooldown", "remove", "faß.example")
     assert listed(crawl) == ["a.example"]
+
+
+LOST_WITH_THE_ROW = {
+    "a column": ["ALTER TABLE domain_cooldowns ADD strikes INT"],
+    "a cascade": [
+        "ALTER TABLE urls RENAME TO unused",
+        "CREATE TABLE urls (id INTEGER PRIMARY KEY, url VARCHAR(99), visited INT, domain VARCHAR(99), "
+        "FOREIGN KEY (domain) REFERENCES domain_cooldowns (domain) ON DELETE CASCADE)",
+        "INSERT INTO urls VALUES (1, 'https://a.example/', -1, 'a.example')",
+    ],
+}
+
+
+@pytest.mark.parametrize("loss", LOST_WITH_THE_ROW)
+def test_by_default_an_ended_cooldown_is_kept_if_more_would_go_with_it(crawl, loss):
+    crawl.create([("https://a.example/", -1)]).sql(
+        "CREATE TABLE domain_cooldowns (domain VARCHAR(99) PRIMARY KEY, cooldown_until BIGINT)",
+        "INSERT INTO domain_cooldowns VALUES ('a.example', 1500000000)",
+        *LOST_WITH_THE_ROW[loss],
+    )
+    crawl.settings |= {"cooldown_enabled": "true", "cooldown_time_format": "epoch"}
+    if crawl.server:
+        url = crawl.account("SELECT, UPDATE ON urls", "SELECT, UPDATE, DELETE ON domain_cooldowns")
+        assert crawl.report("run", "cooldown", database_url=url, state_enabled="false")["cooldowns_expired"] == 0
+    assert crawl.report("run", "cooldown")["cooldowns_expired"] == 0
+    assert "clear" in crawl.cli("run", "cooldown", code=2, cooldown_requeue="true").err
+    assert crawl.report("cooldown", "remove", "a.example")["removed"] == 1
+    assert crawl.statuses() == [-1] and crawl.value("SELECT COUNT(*) FROM domain_cooldowns") == 1

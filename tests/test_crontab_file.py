@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from config.crontab import parse_crontab, read_crontab
 from config.errors import SettingsError
+from config.jobfiles.crontab import parse_crontab, read_crontab
 from jobs.command import environment
 
 CRON_LINE = "0 5 * * * node /var/www/reset.js >> /var/log/reset.log 2>&1"

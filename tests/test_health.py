@@ -8,9 +8,9 @@ import pytest
 from config.loading import load
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
-from jobs.health import find_problems
-from jobs.overview import Overview
 from jobs.result import Failure, RunResult
+from jobs.run.health import find_problems
+from jobs.run.overview import Overview
 from jobs.settings_drift import conflicts, differences
 from jobs.state.job_states import JobState
 from jobs.state.leases import Holder

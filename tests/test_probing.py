@@ -11,7 +11,7 @@ from benchmarks.simulation import RECOMMENDED, NoRest
 from jobs.admin import listing
 from jobs.admin.retries import explain
 from jobs.crawl.hosts import Host
-from jobs.listener import Listener
+from jobs.run.listener import Listener
 from jobs.state.host_states import count_down
 from tests.conftest import only
 from tests.support import released

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from jobs.crawl import host_index
 from jobs.crawl.hosts import Host, HostList
-from jobs.listener import Listener
+from jobs.run.listener import Listener
 from jobs.state.job_states import register
 from tests.conftest import on_servers, only
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from jobs.listener import Listener
+from jobs.run.listener import Listener
 from jobs.state.checkpoint import retry_delay
 from jobs.state.job_states import register
 from tests.conftest import only

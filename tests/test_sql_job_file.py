@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from config.errors import SettingsError
-from config.sql_jobs import read_sql_jobs
-from config.sql_statement import Parts, TableName, Whole
+from config.jobfiles.sql_file import read_sql_jobs
+from config.jobfiles.sql_script import Parts, TableName, Whole
 from tests.support.processes import ROOT
 
 FAMILIES = ("mysql", "postgresql", "sqlite")

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from jobs.listener import Listener
+from jobs.run.listener import Listener
 from tests.conftest import on_servers, only
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for

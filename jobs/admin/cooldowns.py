@@ -6,9 +6,9 @@ import sqlalchemy as sa
 
 from jobs.crawl.cooldowns import CooldownTable, Entry
 from jobs.crawl.hosts import Host, host_of_entry
+from jobs.db.dialect import Value
+from jobs.db.table import as_text
 from jobs.errors import DatabaseError, MappingError
-from jobs.sql.dialect import Value
-from jobs.sql.table import as_text
 from jobs.sweep.change import Update, WriteStatement
 
 

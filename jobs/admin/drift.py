@@ -14,6 +14,8 @@ from jobs.state.migrate import stored_revision
 
 REMEDY = "Give this command the daemon's settings, for example with --env-file. If you edited them, restart the daemon."
 _LONGEST_VALUE = 60
+# Text from the database must not choose which commands we start, or to which server we send the password.
+_NEVER_ACTED_ON = {variable("crontab"), variable("throttle_replica_url")}
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def describe(differing: Sequence[Difference], ours: str, theirs: str) -> list[st
     return [f"{name} is {shown(our)} {ours} and {shown(their)} {theirs}" for name, our, their in differing]
 
 
-def variables_to_borrow(config: Config, daemon: DaemonRecord) -> Iterator[dict[str, str]]:
+def variables_to_borrow(config: Config, daemon: DaemonRecord, *, only_unset: bool) -> Iterator[dict[str, str]]:
     """What to set in order to see the queue as the daemon does. Then the same without its files of jobs.
 
     Those files may be on another host.
@@ -70,5 +72,8 @@ def variables_to_borrow(config: Config, daemon: DaemonRecord) -> Iterator[dict[s
     ours_with_cooldowns = ours | {switch: daemon.settings.get(switch, ours[switch])}
     differing = [*differences(ours, daemon.settings), *differences(ours_with_cooldowns, daemon.settings)]
     borrowed = {name: text for name, _, text in differing if text is not None and MASK not in text}
+    if only_unset:
+        unset = {each.variable for each in config.in_force if each.source in ("default", "system", "TZ")}
+        borrowed = {name: text for name, text in borrowed.items() if name in unset - _NEVER_ACTED_ON}
     yield borrowed
     yield {name: text for name, text in borrowed.items() if name not in (variable("crontab"), variable("sql_jobs"))}

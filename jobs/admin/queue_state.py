@@ -1,8 +1,8 @@
 """Our own tables, for the commands that must show what they can while the mapping is wrong."""
 
 from jobs.assembly import Assembly
+from jobs.db.table import split_name
 from jobs.errors import MappingError
-from jobs.sql.table import split_name
 from jobs.state.migrate import stored_revision
 from jobs.state.tables import State
 

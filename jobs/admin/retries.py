@@ -12,10 +12,10 @@ from jobs.assembly import Assembly
 from jobs.crawl.hosts import Host, HostList
 from jobs.crawl.url_reader import UrlPage
 from jobs.crawl.urls import UrlTable
+from jobs.db.key import Key
 from jobs.errors import NotFound
 from jobs.result import Reason
 from jobs.retry.judge import JudgedPage
-from jobs.sql.key import Key
 from jobs.state.attempts import Attempts
 from jobs.state.host_states import UpOrDown
 from jobs.state.tables import from_ms, to_ms

@@ -11,10 +11,10 @@ from jobs.admin.queue_state import readable_state
 from jobs.admin.url_counts import UrlCounts, count_urls
 from jobs.assembly import Assembly
 from jobs.errors import Denied, MappingError
-from jobs.health import Problem, find_problems
-from jobs.job import DatabaseJob, Job
-from jobs.overview import Overview, read_overview
 from jobs.result import Counts, Outcomes, RunResult
+from jobs.run.health import Problem, find_problems
+from jobs.run.job import DatabaseJob, Job
+from jobs.run.overview import Overview, read_overview
 from jobs.state.daemons import DaemonRecord
 from jobs.state.history import recent_runs
 from jobs.state.host_states import count_down

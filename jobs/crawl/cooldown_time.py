@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 from config.settings import CooldownSettings
 from config.times import EPOCH
+from jobs.db.dialect import Column, Condition, SqlType, Value
+from jobs.db.table import Table
 from jobs.errors import MappingError
-from jobs.sql.dialect import Column, Condition, SqlType, Value
-from jobs.sql.table import Table
 
 _PER_SECOND = {"epoch": 1, "epoch_ms": 1000, "epoch_us": 1_000_000}
 _EPOCH_RANGE = (10**9, 10**12)  # seconds: from 2001, up to where the same digits are 2001 in the next unit

@@ -3,20 +3,21 @@
 import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import sqlalchemy as sa
 import structlog
 
-from config.settings import DEFAULT_COOLDOWN_TABLE, CooldownSettings
+from config.settings import DEFAULT_COOLDOWN_TABLE, CooldownSettings, Settings
 from jobs.crawl.cooldown_time import FOR_EVER, CooldownTime, UnreadableTime
 from jobs.crawl.hosts import Host, HostList, host_of_entry
+from jobs.db.catalogue import read_catalogue
+from jobs.db.database import Database, retry_on_lock
+from jobs.db.dialect import Condition, Value, explain
+from jobs.db.key import Key
+from jobs.db.table import Table, as_text, split_name
 from jobs.errors import MappingError
-from jobs.sql.database import Database, retry_on_lock
-from jobs.sql.dialect import Condition, Value, explain
-from jobs.sql.key import Key
-from jobs.sql.table import Table, as_text
 from jobs.sweep.change import Change, Delete, Update, WriteStatement
 
 log = structlog.get_logger()
@@ -52,10 +53,8 @@ def default_table(settings: CooldownSettings, schema: str | None) -> sa.Table | 
 
 
 class CooldownTable:
-    def __init__(self, database: Database, settings: CooldownSettings) -> None:
-        self.database, self.subdomains = database, settings.cooldown_subdomains
-        self.on_expiry = settings.cooldown_expire or "delete"
-        self._deletes_unasked = settings.cooldown_expire is None
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self.database, self.subdomains, self._settings = database, settings.cooldown_subdomains, settings
         with database.connect() as conn:
             try:
                 self.table = table = Table.named_by(database, conn, settings.cooldown_table, "cooldown_table")
@@ -71,7 +70,7 @@ class CooldownTable:
             self.flag = table.column(flag, "cooldown_flag_column") if flag else None
             self._key = table.find_key(conn, without=self.time.column)
         self.can_clear = table.info[self.time.column.name]["nullable"]
-        if self.on_expiry == "clear" and not self.can_clear:
+        if settings.cooldown_expire == "clear" and not self.can_clear:
             raise MappingError(
                 f"RECRAWL_COOLDOWN_EXPIRE: clear sets `{self.time.column.name}` to NULL, but that column is NOT NULL. "
                 "Use keep or delete."
@@ -82,6 +81,19 @@ class CooldownTable:
             )
 
         self.unreadable = [entry for entry in self.read(self.time.may_be_unreadable()) if entry.problem]
+
+    @property
+    def on_expiry(self) -> str:
+        """What happens to the row of an ended cooldown. Unasked, it is deleted only if nothing is lost with it."""
+        return self._settings.cooldown_expire or ("keep" if self._lost_by_deleting else "delete")
+
+    def verify_requeue(self) -> None:
+        """A requeue is set off by a row that has ended, so that row must then go or be cleared."""
+        if self._settings.cooldown_requeue and self.on_expiry == "keep":
+            raise MappingError(
+                "RECRAWL_COOLDOWN_EXPIRE: a requeue must end the cooldown's row, but deleting it "
+                f"{self._lost_by_deleting}. Set it to clear, which only empties the time, or else to delete."
+            )
 
     def verify(self) -> None:
         """Refuse a column that is mostly in another format. That is a wrong setting, and no stray row."""
@@ -98,13 +110,10 @@ class CooldownTable:
 
     def doubts(self) -> Iterator[str]:
         """Settings that may be right, but probably are not."""
-        known = {*self.table.primary, self.host.name, self.time.column.name}
-        others = [name for name in self.table.info if name not in known and not _BOOKKEEPING_COLUMN.fullmatch(name)]
-        if others and self._deletes_unasked:
+        if self._settings.cooldown_expire is None and self._lost_by_deleting:
             yield (
-                f"RECRAWL_COOLDOWN_EXPIRE: it is not set, so an ended cooldown's row is deleted, and with it "
-                f"{', '.join(f'`{name}`' for name in others)}. Set it to clear or keep if the crawler needs that, "
-                "or else to delete."
+                f"RECRAWL_COOLDOWN_EXPIRE: it is not set, and ended cooldowns are kept, because deleting one "
+                f"{self._lost_by_deleting}. Set it to keep, clear or delete."
             )
 
     @property
@@ -155,6 +164,21 @@ class CooldownTable:
         if self.flag is not None:
             values[self.flag.name] = cooling if isinstance(self.table.type_of(self.flag), sa.Boolean) else int(cooling)
         return values
+
+    @cached_property
+    def _lost_by_deleting(self) -> str | None:
+        """It completes "Deleting a row ..."."""
+        table = self.table
+        surrogate_key = table.primary if len(table.primary) == 1 else ()
+        known = {*surrogate_key, self.host.name, self.time.column.name, self._settings.cooldown_flag_column}
+        if others := [name for name in table.info if name not in known and not _BOOKKEEPING_COLUMN.fullmatch(name)]:
+            return f"would lose its {', '.join(f'`{name}`' for name in others)}"
+        schemas = (table.schema, split_name(self._settings.urls_table, None)[0])
+        catalogue = read_catalogue(self.database, [schema.casefold() for schema in schemas if schema])
+        name = table.name.casefold()
+        if children := sorted(key.child for key in catalogue.foreign_keys if key.parent == name):
+            return f"would affect the rows of `{children[0]}` that refer to it"
+        return "would set off a trigger" if catalogue.triggers_on(name, "delete") else None
 
     def _entry(self, key: Key | None, stored_host: Value, stored_time: Value) -> Entry:
         try:

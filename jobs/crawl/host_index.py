@@ -11,8 +11,8 @@ import ada_url
 import sqlalchemy as sa
 
 from jobs.crawl.hosts import HostList, host_of_entry
-from jobs.sql.dialect import Column, Condition, Query, Value
-from jobs.sql.table import Table, as_text
+from jobs.db.dialect import Column, Condition, Query, Value
+from jobs.db.table import Table, as_text
 
 _VALUES_PER_READ = 5000
 _MOST_SPELLINGS = 5000  # Past this, a server would go through the table anyway.

@@ -5,10 +5,10 @@ import sqlalchemy as sa
 from config.errors import suggest
 from config.settings import UrlTableSettings
 from jobs.crawl.statuses import Statuses
+from jobs.db.dialect import Column, Condition, explain
+from jobs.db.key import KeyIndex
+from jobs.db.table import Table
 from jobs.errors import DatabaseError, Denied, MappingError
-from jobs.sql.dialect import Column, Condition, explain
-from jobs.sql.key import KeyIndex
-from jobs.sql.table import Table
 from jobs.sweep.change import Change, Update, WriteStatement, users_condition, without_index
 
 

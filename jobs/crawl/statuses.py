@@ -11,10 +11,10 @@ from sqlalchemy.dialects import mysql
 
 from config.errors import nearest, suggest
 from config.settings import UrlTableSettings, variable
+from jobs.db.dialect import Column, Condition
+from jobs.db.key import is_binary
+from jobs.db.table import Table
 from jobs.errors import MappingError
-from jobs.sql.dialect import Column, Condition
-from jobs.sql.key import is_binary
-from jobs.sql.table import Table
 
 Status: TypeAlias = int | str | None  # None is SQL NULL, and a boolean is an int
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs.crawl.hosts import Host, host_of_entry, host_of_url
-from jobs.sql.dialect import Column, Condition, Value
-from jobs.sql.key import Key, KeyIndex, is_binary
-from jobs.sql.table import Table, as_text
+from jobs.db.dialect import Column, Condition, Value
+from jobs.db.key import Key, KeyIndex, is_binary
+from jobs.db.table import Table, as_text
 from jobs.sweep.pages import Page, Pager
 
 _LONGEST_IN_A_PAGE = 1000  # characters

@@ -12,11 +12,11 @@ from jobs.crawl.hosts import HostList
 from jobs.crawl.release import release_change, release_write, verify_release
 from jobs.crawl.statuses import Statuses
 from jobs.crawl.url_reader import UrlPage, UrlReader
+from jobs.db.database import LONG_TIMEOUT, Database
+from jobs.db.dialect import Column, explain
+from jobs.db.key import Key, KeyIndex
+from jobs.db.table import Table
 from jobs.errors import MappingError
-from jobs.sql.database import LONG_TIMEOUT, Database
-from jobs.sql.dialect import Column, explain
-from jobs.sql.key import Key, KeyIndex
-from jobs.sql.table import Table
 from jobs.sweep.change import Change, WriteStatement, users_condition, without_index
 from jobs.sweep.pages import Pager
 

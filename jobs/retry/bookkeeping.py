@@ -6,18 +6,18 @@ from functools import partial
 import sqlalchemy as sa
 import structlog
 
-from jobs.context import RunContext
 from jobs.crawl.hosts import HostList
 from jobs.crawl.urls import UrlTable
+from jobs.db.database import retry_on_lock
+from jobs.db.key import load_keys
 from jobs.result import Outcomes
 from jobs.retry.outcomes import LONGEST_WATCH, Observation, observe
 from jobs.retry.probing import answering
 from jobs.retry.rules import Policy
 from jobs.retry.seen_keys import SeenKeys
-from jobs.sql.database import retry_on_lock
-from jobs.sql.key import load_keys
+from jobs.run.context import RunContext
 from jobs.state.attempts import Attempt, Attempts
-from jobs.state.checkpoint import Step
+from jobs.state.checkpoint import Progress
 from jobs.state.host_releases import add_host_releases, clear_host_releases, read_host_releases
 from jobs.state.host_states import HostState, HostStates
 from jobs.state.open_releases import shorten_releases
@@ -124,9 +124,9 @@ class Bookkeeper:
                 log.info(event, job=self._ctx.job, count=len(names), hosts=",".join(sorted(names)[:_HOSTS_NAMED]))
 
     def _write(self, change: Callable[[sa.Connection], object]) -> None:
-        def write(conn: sa.Connection) -> Step:
+        def write(conn: sa.Connection) -> Progress:
             change(conn)
-            return Step()
+            return Progress()
 
         self._throttle.wait()
         retry_on_lock(lambda: self._ctx.writer.commit(write))

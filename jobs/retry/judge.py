@@ -13,9 +13,9 @@ from jobs.crawl.cooldowns import CooldownTable
 from jobs.crawl.hosts import Host, HostList
 from jobs.crawl.url_reader import UrlPage
 from jobs.crawl.urls import UrlTable
+from jobs.db.key import Key
 from jobs.result import Reason
 from jobs.retry.rules import HostTerms, Policy, Turns
-from jobs.sql.key import Key
 from jobs.state.attempts import Attempts, Pasts
 from jobs.state.host_states import UNKNOWN_HOST, HostStates
 from jobs.state.tables import to_ms

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from jobs.crawl.urls import UrlTable
+from jobs.db.key import Key
 from jobs.retry.probing import HostReport, updated
-from jobs.sql.key import Key
 from jobs.state.attempts import Attempts
 from jobs.state.host_states import HostState, HostStates
 from jobs.state.open_releases import Release, latest_release_time, read_releases

@@ -9,7 +9,6 @@ import structlog
 
 from config.settings import RetrySettings, Settings
 from config.wording import counted
-from jobs.context import RunContext
 from jobs.crawl.cooldowns import CooldownTable
 from jobs.crawl.hosts import HostList
 from jobs.crawl.urls import UrlTable
@@ -19,6 +18,7 @@ from jobs.retry.judge import Cooling, Judge, RetryRecords
 from jobs.retry.outcomes import observe
 from jobs.retry.rules import Policy
 from jobs.retry.selection import HostTally, Recorder, RetrySelection
+from jobs.run.context import RunContext
 from jobs.state.attempts import Attempts
 from jobs.state.host_releases import read_host_releases
 from jobs.state.host_states import HostStates

@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
-from jobs.sql.key import Key
+from jobs.db.key import Key
 from jobs.state.bulk import LARGEST_ID
 
 _MOST_KEYS = 1_000_000  # which take 8 MB

@@ -12,10 +12,10 @@ import sqlalchemy as sa
 
 from jobs.crawl.hosts import Host
 from jobs.crawl.urls import UrlTable
+from jobs.db.key import Key
 from jobs.result import Counts, Reason
 from jobs.retry.judge import Judge, JudgedPage
 from jobs.retry.seen_keys import SeenKeys
-from jobs.sql.key import Key
 from jobs.state.attempts import Attempt, Attempts
 from jobs.state.host_releases import add_host_releases
 from jobs.state.open_releases import Release, add_release

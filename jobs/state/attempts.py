@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.sql.dialect import Condition, Query
-from jobs.sql.integers import in_integers
-from jobs.sql.key import Key, KeyIndex, dump_keys, load_keys
+from jobs.db.dialect import Condition, Query
+from jobs.db.integers import in_integers
+from jobs.db.key import Key, KeyIndex, dump_keys, load_keys
 from jobs.state.bulk import LARGEST_ID, digest, id_pages, quoter, upsert
 from jobs.state.tables import State, declare
 

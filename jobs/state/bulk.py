@@ -6,7 +6,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from jobs.sql.dialect import Condition
+from jobs.db.dialect import Condition
 from jobs.state.tables import State
 
 LARGEST_ID = 2**63 - 1

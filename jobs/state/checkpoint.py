@@ -24,7 +24,7 @@ def retry_delay(tries: int) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class Progress:
     counts: Counts = field(default_factory=Counts)
     position: str | None = None  # the new cursor, encoded
     postponed: Sequence[str] = ()  # lists of keys to come back to
@@ -40,7 +40,9 @@ class Checkpoint:
         self.renewed_at = time.monotonic()
         self._updating = threading.Lock()
 
-    def commit(self, transaction: AbstractContextManager[sa.Connection], work: Callable[[sa.Connection], Step]) -> None:
+    def commit(
+        self, transaction: AbstractContextManager[sa.Connection], work: Callable[[sa.Connection], Progress]
+    ) -> None:
         """Do `work` in the crawler's database and note the step that it returns: both happen, or neither."""
         if self.state.database.is_in_memory:  # with STATE_ENABLED=false there is no transaction across both
             with transaction as conn:
@@ -52,7 +54,7 @@ class Checkpoint:
             postponed = self._write(conn, step)
         self._committed(step, postponed)
 
-    def record(self, step: Step) -> None:
+    def record(self, step: Progress) -> None:
         """Note a step that changed none of the crawler's rows. An empty step just renews the lease."""
         self._committed(step, self.state.database.write(lambda conn: self._write(conn, step)))
 
@@ -73,14 +75,14 @@ class Checkpoint:
 
         return state.database.write(write)
 
-    def _write(self, conn: sa.Connection, step: Step) -> dict[int, str]:
+    def _write(self, conn: sa.Connection, step: Progress) -> dict[int, str]:
         self.lease.renew(conn)
         advance_run(self.state, conn, self.run.id, step.counts, step.position)
         if step.revisited:
             delete_list(self.state, conn, step.revisited)
         return {add_list(self.state, conn, self.run.id, keys): keys for keys in step.postponed}
 
-    def _committed(self, step: Step, postponed: dict[int, str]) -> None:
+    def _committed(self, step: Progress, postponed: dict[int, str]) -> None:
         self.renewed_at = time.monotonic()
         with self._updating:  # two batches and a renewal may overlap
             self.counts += step.counts

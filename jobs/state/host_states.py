@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.sql.dialect import Condition
-from jobs.sql.integers import in_integers
+from jobs.db.dialect import Condition
+from jobs.db.integers import in_integers
 from jobs.state.bulk import digest, id_pages, quoter, upsert
 from jobs.state.tables import State, declare
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
+from jobs.db.database import Database
+from jobs.db.dialect import require_grant
 from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, NoSuchTable, StateError
-from jobs.sql.database import Database
-from jobs.sql.dialect import require_grant
 from jobs.state.tables import State
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.sql.key import Key, dump_keys, load_keys
+from jobs.db.key import Key, dump_keys, load_keys
 from jobs.state.bulk import id_pages
 from jobs.state.tables import State, declare
 

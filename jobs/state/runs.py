@@ -6,8 +6,8 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from jobs.db.dialect import Condition
 from jobs.result import Counts, Failure, Outcomes, Report, RunResult
-from jobs.sql.dialect import Condition
 from jobs.state.leases import instance_name
 from jobs.state.run_details import RUN_DETAILS, add_to_details, delete_details, set_details
 from jobs.state.tables import Instant, State, declare

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
+from jobs.db.database import Database
 from jobs.errors import ReadOnly
-from jobs.sql.database import Database
 from jobs.state.migrate import REVISIONS, migrate, stored_revision, verify_grants
 from jobs.state.tables import State
 

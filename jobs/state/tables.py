@@ -13,9 +13,9 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from config.times import EPOCH
+from jobs.db.database import Database
+from jobs.db.dialect import Condition, SqlType, Value
 from jobs.errors import DatabaseError
-from jobs.sql.database import Database
-from jobs.sql.dialect import Condition, SqlType, Value
 
 _MILLISECOND = timedelta(milliseconds=1)
 _DECLARED = sa.MetaData()

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.context import RunContext
+from jobs.db.database import LOCK_PATIENCE, retry_on_lock
+from jobs.db.key import Key, dump_keys
 from jobs.errors import Contention, RowRefused
 from jobs.result import Counts
-from jobs.sql.database import LOCK_PATIENCE, retry_on_lock
-from jobs.sql.key import Key, dump_keys
-from jobs.state.checkpoint import Step
+from jobs.run.context import RunContext
+from jobs.state.checkpoint import Progress
 from jobs.sweep.change import Change
 from jobs.sweep.pace import Pace
 from jobs.sweep.pages import Pager
@@ -27,7 +27,7 @@ _WAIT_FOR_EARLIER_BATCH = 0.25  # seconds with our rows locked; after that, let 
 class Place:
     """A batch's place in the run."""
 
-    step: Step  # what it adds to the checkpoint: a new cursor, or the end of a postponed list
+    step: Progress  # what it adds to the checkpoint: a new cursor, or the end of a postponed list
     earlier: Future[None] | None = None  # a batch that is still under way, and must commit first
 
 
@@ -70,7 +70,7 @@ class BatchWriter:
             return _Written(rows, list(set(batch.keys).difference(written)) if len(written) < len(batch.keys) else [])
 
         # One statement will do where nobody needs to know which rows it wrote. If it meets a lock, lock first.
-        if change.can_skip_locking_read and batch.remember is None and not place.step.revisited:
+        if change.can_skip_locking_read and batch.remember is None and not place.progress.revisited:
             with suppress(Contention):
                 self._commit(in_one_statement, place, batch.counts, would_write=lambda: len(batch.keys))
                 return
@@ -102,14 +102,14 @@ class BatchWriter:
 
     def postpone(self, batch: Batch, place: Place, key_lists: list[Sequence[Key]]) -> None:
         """Move past a batch of which nothing is written now, and note the lists to come back to."""
-        step = replace(place.step, counts=batch.counts, postponed=_dumped(key_lists))
+        step = replace(place.progress, counts=batch.counts, postponed=_dumped(key_lists))
         if place.earlier:
             place.earlier.result()
         if not (remember := batch.remember):
             self._ctx.checkpoint.record(step)
             return
 
-        def write(conn: sa.Connection) -> Step:
+        def write(conn: sa.Connection) -> Progress:
             remember(conn, [])
             return step
 
@@ -126,7 +126,7 @@ class BatchWriter:
         """One transaction. Returns the rows written."""
         rows, work_seconds, ready_at = 0, 0.0, 0.0
 
-        def transaction(conn: sa.Connection) -> Step:
+        def transaction(conn: sa.Connection) -> Progress:
             nonlocal rows, work_seconds, ready_at
             began = time.monotonic()
             rows, missed = write(conn)
@@ -136,12 +136,12 @@ class BatchWriter:
                     raise Contention("A batch is waiting for a lock.")
                 place.earlier.result()
             ready_at = time.monotonic()
-            return replace(place.step, counts=left_out + Counts(rows), postponed=_dumped([missed]))
+            return replace(place.progress, counts=left_out + Counts(rows), postponed=_dumped([missed]))
 
-        def dry_run() -> Step:
+        def dry_run() -> Progress:
             nonlocal rows
             rows = would_write()
-            return replace(place.step, counts=left_out + Counts(rows))
+            return replace(place.progress, counts=left_out + Counts(rows))
 
         self._ctx.writer.commit(transaction, would=dry_run)
         self._locked_out = None

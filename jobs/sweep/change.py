@@ -8,9 +8,9 @@ import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from jobs.sql.dialect import Command, Condition, Value, explain
-from jobs.sql.key import Key, KeyIndex
-from jobs.sql.table import Table
+from jobs.db.dialect import Command, Condition, Value, explain
+from jobs.db.key import Key, KeyIndex
+from jobs.db.table import Table
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from jobs.db.key import Key, dump_keys, load_keys
 from jobs.errors import MappingError
-from jobs.sql.key import Key, dump_keys, load_keys
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
-from jobs.context import RunContext
+from jobs.db.database import LOCK_PATIENCE, retry_on_lock
+from jobs.db.key import Key, load_keys
 from jobs.errors import RowRefused
 from jobs.result import Report
-from jobs.sql.database import LOCK_PATIENCE, retry_on_lock
-from jobs.sql.key import Key, load_keys
-from jobs.state.checkpoint import Step
+from jobs.run.context import RunContext
+from jobs.state.checkpoint import Progress
 from jobs.sweep.batch_writer import BatchWriter, Place
 from jobs.sweep.change import Change
 from jobs.sweep.cursor import Cursor, stored_cursor
@@ -53,7 +53,7 @@ class _Sweep:
             cursor = Cursor(key_names, None, retry_on_lock(Pager(change.table, change.key, change.condition).last_key))
         if not cursor.is_finished:
             self._advance(cursor)
-            self._checkpoint.record(Step(position=replace(cursor, after=cursor.upto).encode()))
+            self._checkpoint.record(Progress(position=replace(cursor, after=cursor.upto).encode()))
         gave_up = not self._revisit()
         return Report(
             rows_locked=0 if gave_up else self._count_still_to_write(),
@@ -69,7 +69,7 @@ class _Sweep:
             self._throttle.wait()
             for batch in batches:
                 if batch:
-                    step = Step(position=replace(cursor, after=batch.last).encode())
+                    step = Progress(position=replace(cursor, after=batch.last).encode())
                     place = Place(step, earlier=under_way[-1] if under_way else None)
                     under_way.append(threads.submit(self._first_try, batch, place))
                 while len(under_way) >= self._batches_at_once():
@@ -129,7 +129,7 @@ class _Sweep:
 
     def _try_again(self, number: int, keys: Sequence[Key]) -> bool:
         """Returns False if the server refuses the rows."""
-        batch, place = self._selection.batch_again(keys), Place(Step(revisited=number))
+        batch, place = self._selection.batch_again(keys), Place(Progress(revisited=number))
         try:
             self._batches.write(batch, place)
         except RowRefused as error:

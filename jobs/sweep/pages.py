@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
-from jobs.sql.database import retry_on_lock
-from jobs.sql.dialect import Column, Condition, Value
-from jobs.sql.key import Key, KeyIndex
-from jobs.sql.table import Table
+from jobs.db.database import retry_on_lock
+from jobs.db.dialect import Column, Condition, Value
+from jobs.db.key import Key, KeyIndex
+from jobs.db.table import Table
 
 T = TypeVar("T")
 

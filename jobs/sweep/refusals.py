@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from jobs.db.key import Key
 from jobs.errors import RowRefused
-from jobs.sql.key import Key
 
 _ENOUGH_TO_JUDGE = 30  # refused rows
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import sqlalchemy as sa
 
+from jobs.db.key import Key
 from jobs.result import Counts
-from jobs.sql.key import Key
 from jobs.sweep.change import Change
 from jobs.sweep.pace import Pace
 from jobs.sweep.pages import Page, Pager, read_ahead

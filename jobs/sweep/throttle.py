@@ -7,10 +7,10 @@ from typing import NamedTuple
 import structlog
 
 from config.settings import ThrottleSettings
-from jobs.context import RunContext
+from jobs.db.database import Database
 from jobs.errors import DatabaseError
 from jobs.result import Throttled
-from jobs.sql.database import Database
+from jobs.run.context import RunContext
 
 log = structlog.get_logger()
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import sqlalchemy as sa
 
-from jobs.context import RunContext
+from jobs.db.database import retry_on_lock
 from jobs.errors import PartlyApplied
 from jobs.result import Counts, Report
-from jobs.sql.database import retry_on_lock
-from jobs.state.checkpoint import Step
+from jobs.run.context import RunContext
+from jobs.state.checkpoint import Progress
 from jobs.sweep.cursor import AFTER_WHOLE_STATEMENT, WHOLE_STATEMENT_BROKE_OFF, stored_cursor
 from jobs.sweep.throttle import Throttle, Throttles
 
@@ -21,8 +21,8 @@ def run_whole(
     A dry run calls `would_change` in its place.
     """
 
-    def step(rows: int) -> Step:
-        return Step(counts=Counts(rows), position=AFTER_WHOLE_STATEMENT.encode())
+    def step(rows: int) -> Progress:
+        return Progress(counts=Counts(rows), position=AFTER_WHOLE_STATEMENT.encode())
 
     def commit() -> None:
         ctx.writer.commit_whole(
@@ -37,6 +37,6 @@ def run_whole(
         try:
             retry_on_lock(commit)
         except PartlyApplied:  # another try would change those rows a second time
-            ctx.checkpoint.record(Step(position=WHOLE_STATEMENT_BROKE_OFF.encode()))
+            ctx.checkpoint.record(Progress(position=WHOLE_STATEMENT_BROKE_OFF.encode()))
             raise
     return Report()

@@ -12,8 +12,8 @@ from jobs.admin.check import report
 from jobs.admin.check.guess import Guess
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
-from jobs.job import Job
 from jobs.result import Finding
+from jobs.run.job import Job
 from scheduler import logs
 from scheduler.cli.session import Session, error_json
 from scheduler.cli.terminal import FAINT, LEVEL_STYLES, Block, Table, Verbatim, has_screen, joined, styled

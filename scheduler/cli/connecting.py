@@ -1,5 +1,6 @@
 """Opening the database for a command. A shell often lacks some of the daemon's settings, and must be told."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from jobs.admin.drift import REMEDY, Drift, can_see_daemons, describe, find_drif
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
 from jobs.errors import Denied, StateError
-from jobs.job import Job
+from jobs.run.job import Job
 from jobs.state.daemons import DaemonRecord
 from scheduler.cli.session import Session
 
@@ -37,39 +38,46 @@ class Connected:
 
 
 def connect(session: Session, config: Config) -> Connected:
-    """With this shell's own settings, as every command that writes has them."""
-    parts = session.open(config)
-    return Connected(config, parts, warn_of_drift(session, config, parts))
+    """For a command that writes. A variable that this shell leaves unset takes the daemon's value."""
+    return _borrowing(session, config, only_unset=True)
 
 
 def connect_as_the_daemon(session: Session, config: Config) -> Connected:
-    """For the commands that say what the daemon will do. They borrow its settings, so that the answer is true."""
+    """For a command that says what the daemon will do. It takes all of the daemon's values, so the answer is true."""
+    return _borrowing(session, config, only_unset=False)
+
+
+def _borrowing(session: Session, config: Config, *, only_unset: bool) -> Connected:
     parts = session.open(config)
-    daemons = _daemons(parts)
-    if not (drift := find_drift(config, daemons)):
+    if not (drift := find_drift(config, _daemons(parts))):
         return Connected(config, parts, [])
-    for variables in variables_to_borrow(config, drift[0].daemon):
-        with suppress(SettingsError):
-            borrowed = session.load_with(variables)
-            config, parts = borrowed, session.open(borrowed)
-            break
-    left = find_drift(config, [drift[0].daemon])
-    if not left:
-        note = "This answer uses the daemon's."
-    else:
+    borrowed = _load_first_usable(session, variables_to_borrow(config, drift[0].daemon, only_unset=only_unset))
+    if borrowed:
+        parts.close()
+        config, parts = borrowed, session.open(borrowed)
+    elif only_unset:
+        raise SettingsError(f"{drift[0]} They do not go together with this shell's. {REMEDY}")
+    if left := find_drift(config, [drift[0].daemon]):
         names = ", ".join(difference.variable for difference in left[0].differences)
-        note = f"This answer may be wrong, because it could not use the daemon's {names}. {REMEDY}"
+        note = f"This command does not use the daemon's {names}. {REMEDY}"
+    else:
+        note = "This command uses the daemon's."
     _warn(session, drift[0], note)
     for other in drift[1:]:
         _warn(session, other, "The daemons differ from each other too. See `recrawl check`.")
     return Connected(config, parts, left)
 
 
-def warn_of_drift(session: Session, config: Config, parts: Assembly) -> list[Drift]:
-    drift = find_drift(config, _daemons(parts))
-    for each in drift:
-        _warn(session, each, REMEDY)
-    return drift
+def _load_first_usable(session: Session, choices: Iterable[Mapping[str, str]]) -> Config | None:
+    for variables in choices:
+        with suppress(SettingsError):
+            return session.load_with(variables)
+    return None
+
+
+def warn_of_drift(session: Session, config: Config, parts: Assembly) -> None:
+    for drift in find_drift(config, _daemons(parts)):
+        _warn(session, drift, REMEDY)
 
 
 def _daemons(parts: Assembly) -> list[DaemonRecord]:

@@ -11,7 +11,7 @@ from jobs.admin.folding import Fold, folded_history
 from jobs.catalog import find_job
 from jobs.result import Outcomes, RunResult
 from jobs.state.history import recent_runs
-from scheduler.cli.connecting import connect
+from scheduler.cli.connecting import connect_as_the_daemon
 from scheduler.cli.runs import outcomes_text, run_json, status_text
 from scheduler.cli.session import Session, stateful
 from scheduler.cli.terminal import ERROR, FAINT, WARNING, Block, Cell, Table, has_screen, joined, styled
@@ -21,7 +21,7 @@ _LATE = 60  # seconds after its scheduled time
 
 
 def history(session: Session, job: str | None, limit: int) -> None:
-    connected = connect(session, stateful(session.load()))
+    connected = connect_as_the_daemon(session, stateful(session.load()))
     state = connected.parts.store.for_reading()
 
     def newest_runs(count: int) -> list[RunResult]:

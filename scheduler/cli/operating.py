@@ -9,7 +9,7 @@ from jobs.catalog import find_job
 from jobs.errors import LoginRefused, Unreachable
 from jobs.state.job_states import UNTIL_RESUMED, set_pause
 from jobs.state.migrate import REVISIONS
-from scheduler.cli.connecting import connect, warn_of_drift
+from scheduler.cli.connecting import connect_as_the_daemon, warn_of_drift
 from scheduler.cli.session import Session, stateful
 from scheduler.cli.terminal import Verbatim
 from scheduler.cli.times import Times
@@ -29,7 +29,7 @@ def resume(session: Session, job: str) -> None:
 
 
 def _set_pause(session: Session, job: str, until: datetime | None) -> None:
-    connected = connect(session, stateful(session.load()))
+    connected = connect_as_the_daemon(session, stateful(session.load()))
     find_job(connected.jobs, job)
     set_pause(connected.parts.store.for_writing(), job, until)
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from jobs.listener import Listener
 from jobs.result import Throttled
+from jobs.run.listener import Listener
 from scheduler import logs
 from scheduler.cli.terminal import WARNING, console_for
 

@@ -11,15 +11,15 @@ import click
 from config.errors import UsageError
 from config.times import utc_now
 from jobs.assembly import Assembly
-from jobs.catalog import BUILT_IN_NAMES, all_jobs, find_job
+from jobs.catalog import BUILT_IN_NAMES, find_job
 from jobs.command import CommandJob
 from jobs.crawl.hosts import Host
 from jobs.errors import Interrupted
-from jobs.job import DatabaseJob
-from jobs.listener import Listener, Listeners
 from jobs.result import RunResult
+from jobs.run.job import DatabaseJob
+from jobs.run.listener import Listener, Listeners
 from scheduler import logs, signals
-from scheduler.cli.connecting import warn_of_drift
+from scheduler.cli.connecting import Connected, connect
 from scheduler.cli.progress import progress_bar
 from scheduler.cli.runs import run_json, run_text
 from scheduler.cli.session import Session
@@ -48,9 +48,13 @@ class _Interruption:
 def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_ask: bool) -> int:
     session.on_failure = lambda error: run_json(replace(RunResult.refused(name, error, utc_now()), dry_run=dry_run))
     config = session.load(needs_database=name in BUILT_IN_NAMES, own_signals=True)
-    parts = session.open(config)
-    job = find_job(all_jobs(config, parts), name)
     interruption = _Interruption()
+    is_command = any(command.name == name for command in config.crontab.commands)
+    if is_command or not config.settings.has_database:
+        connected = Connected(config, session.open(config), drift=[])
+    else:
+        connected = connect(session, config)
+    parts, job = connected.parts, find_job(connected.jobs, name)
     if host:
         job.preflight_for_host()
     # A person reads the summary, so a log line would say the result twice.
@@ -59,7 +63,7 @@ def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_as
         result = _run_command(parts, job, interruption.stop, dry_run=dry_run, is_watched=is_watched)
     else:
         assert isinstance(job, DatabaseJob)
-        if warn_of_drift(session, config, parts) and may_ask and not dry_run and _can_ask(session):
+        if connected.drift and may_ask and not dry_run and _can_ask(session):
             _ask_first(job, interruption)
         result = _run_in_database(parts, job, interruption.stop, dry_run=dry_run, host=host, is_watched=is_watched)
     session.show(run_json(result), run_text(job, result))

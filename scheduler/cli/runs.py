@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from rich.text import Text
 
-from jobs.job import Job
 from jobs.result import Outcomes, RunResult, RunStatus
+from jobs.run.job import Job
 from scheduler.cli.session import Json
 from scheduler.cli.terminal import ERROR, OK, WARNING, Block, Table, has_screen, joined, styled
 

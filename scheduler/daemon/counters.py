@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
-from jobs.listener import Listener
 from jobs.result import Counts, RunResult
+from jobs.run.listener import Listener
 
 _ENDINGS = ("success", "partial", "failure", "interrupted")
 _FINAL_OUTCOMES = ("finished", "failed_again")

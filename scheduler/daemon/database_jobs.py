@@ -16,9 +16,9 @@ from config.errors import RecrawlError
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.errors import Denied, MappingError, ReadOnly
-from jobs.job import DatabaseJob
-from jobs.listener import Listener
 from jobs.result import Counts, RunResult
+from jobs.run.job import DatabaseJob
+from jobs.run.listener import Listener
 from jobs.state.job_states import register, tolerated_skew
 from jobs.state.runs import newest_runs
 from scheduler.daemon.outage import Outage

@@ -7,10 +7,10 @@ from config.loading import Config
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import database_jobs
-from jobs.health import is_cured
-from jobs.job import DatabaseJob
-from jobs.listener import Listener
 from jobs.result import Counts, Outcomes, RunResult
+from jobs.run.health import is_cured
+from jobs.run.job import DatabaseJob
+from jobs.run.listener import Listener
 from jobs.state.job_states import JobState
 from scheduler.daemon.census import Census
 from scheduler.daemon.job_list import JobList

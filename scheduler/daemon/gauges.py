@@ -11,10 +11,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from config.times import utc_now
-from jobs.health import find_problems
-from jobs.job import DatabaseJob, Job
-from jobs.overview import Overview
 from jobs.result import Throttled
+from jobs.run.health import find_problems
+from jobs.run.job import DatabaseJob, Job
+from jobs.run.overview import Overview
 from jobs.state.job_states import JobState
 from jobs.state.leases import instance_name
 from scheduler import logs

@@ -10,7 +10,7 @@ from config.loading import Config
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs, database_jobs
-from jobs.job import Job
+from jobs.run.job import Job
 from scheduler.daemon.database_jobs import preflight
 
 log = structlog.get_logger()

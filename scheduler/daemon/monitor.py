@@ -10,10 +10,10 @@ import structlog
 
 from config.errors import RecrawlError
 from config.times import utc_now
+from jobs.db.database import Database
 from jobs.errors import Contention, Denied, NoSuchTable, Unreachable
-from jobs.job import Job
-from jobs.overview import Overview, read_overview
-from jobs.sql.database import Database
+from jobs.run.job import Job
+from jobs.run.overview import Overview, read_overview
 from jobs.state.job_states import JobState
 from jobs.state.store import StateStore
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from datetime import datetime
 
-from jobs.listener import Listener
 from jobs.result import Counts, RunResult, Throttled
+from jobs.run.listener import Listener
 
 
 class OwnRuns(Listener):

@@ -2,7 +2,7 @@
 
 import structlog
 
-from jobs.liveness import Liveness
+from jobs.db.liveness import Liveness
 from scheduler.daemon.timetable import Timetable
 
 log = structlog.get_logger()

@@ -15,9 +15,9 @@ from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import database_jobs
 from jobs.command import KILL_AFTER, CommandJob
-from jobs.job import DatabaseJob
-from jobs.listener import Listeners
-from jobs.overview import Overview
+from jobs.run.job import DatabaseJob
+from jobs.run.listener import Listeners
+from jobs.run.overview import Overview
 from jobs.state.leases import instance_name
 from scheduler import logs, signals
 from scheduler.command_history import CommandHistory

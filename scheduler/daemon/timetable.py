@@ -15,7 +15,7 @@ from apscheduler.triggers.base import BaseTrigger
 
 from config.schedule import Schedule
 from config.times import utc_now
-from jobs.liveness import Liveness
+from jobs.db.liveness import Liveness
 from jobs.state.job_states import tolerated_skew
 
 log = structlog.get_logger()

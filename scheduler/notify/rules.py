@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
 
-from jobs.health import OVERDUE_AT_WORK_AFTER
+from jobs.run.health import OVERDUE_AT_WORK_AFTER
 from jobs.state.notices import Kind, Notice
 from scheduler.notify.situation import DATABASE, Calm, Trouble
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from jobs.health import Problem, find_problems
-from jobs.job import DatabaseJob, Job
-from jobs.overview import Overview
 from jobs.result import RunResult
+from jobs.run.health import Problem, find_problems
+from jobs.run.job import DatabaseJob, Job
+from jobs.run.overview import Overview
 from jobs.state.job_states import JobState
 
 DATABASE = "the database"  # as a subject, beside the jobs' names, which have no spaces

@@ -11,7 +11,7 @@ from config.loading import load
 from config.times import EPOCH
 from jobs.assembly import Assembly
 from jobs.catalog import BUILT_IN_NAMES, all_jobs, find_job
-from jobs.listener import Listener
+from jobs.run.listener import Listener
 from jobs.state.job_states import register
 from tests.support.processes import Process, environment
 from tests.support.servers import wait_for

@@ -28,7 +28,7 @@ _METRICS_PORT, _WEBHOOK_PORT = "9753", "8025"
 
 
 @dataclass(frozen=True)
-class Step:
+class Progress:
     command: str
     output: str
     exit_status: int = 0
@@ -37,7 +37,7 @@ class Step:
 
 def shown_steps(page):
     parts = [part for block in _BLOCK.findall(page) for part in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]]
-    return [Step(*part.split("\n", 1)) for part in parts]
+    return [Progress(*part.split("\n", 1)) for part in parts]
 
 
 class Shell:
@@ -85,7 +85,7 @@ class Shell:
         output = "\n".join(line.rstrip() for line in visible_lines(raw))
         for shown, real in self._ports.items():
             output = output.replace(f":{real}", f":{shown}")
-        return Step(command, output.replace(str(self._folder), "/home/me"), int(end[1]), raw)
+        return Progress(command, output.replace(str(self._folder), "/home/me"), int(end[1]), raw)
 
     def _daemon_has_metrics(self):
         with suppress(OSError):
@@ -102,7 +102,7 @@ class Shell:
         os.close(self._ours)
 
 
-def real_steps(page) -> Iterator[Step]:
+def real_steps(page) -> Iterator[Progress]:
     with tempfile.TemporaryDirectory() as folder, closing(Shell(Path(folder))) as shell:
         for step in shown_steps(page):
             yield shell.run(step.command)

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import sqlalchemy as sa
 
+from jobs.db.database import Database
+from jobs.db.dialect import Column, Condition, Value
+from jobs.db.table import Table
 from jobs.errors import DatabaseError
-from jobs.sql.database import Database
-from jobs.sql.dialect import Column, Condition, Value
-from jobs.sql.table import Table
 
 _SAMPLE_ROWS = 50_000
 _MOST_VALUES = 30

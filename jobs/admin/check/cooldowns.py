@@ -14,8 +14,8 @@ from jobs.assembly import Assembly
 from jobs.crawl.cooldowns import CooldownTable
 from jobs.crawl.hosts import covering
 from jobs.crawl.urls import UrlTable
+from jobs.db.table import as_text
 from jobs.result import Finding
-from jobs.sql.table import as_text
 
 _LIKE_A_LIST = re.compile(r"(?i)cool|block|ban|throttl|limit|backoff")
 _LIKE_A_HOST = re.compile(r"(?i)domain|host")
@@ -38,6 +38,7 @@ def findings(parts: Assembly, now: datetime) -> Iterator[Finding]:
 def _of_the_list(parts: Assembly, now: datetime) -> Iterator[Finding]:
     cooldowns = parts.cooldowns()
     cooldowns.verify()
+    cooldowns.verify_requeue()
     yield from (Finding("warning", "cooldowns", doubt) for doubt in cooldowns.doubts())
     for entry in cooldowns.unreadable[:5]:
         yield Finding("warning", "cooldowns", f"{as_text(entry.stored_host)} is held for now. {entry.problem}")

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from config.crontab import Crontab
+from config.jobfiles.crontab import Crontab
 from config.settings import Settings
 from config.wording import counted
+from jobs.db.table import split_name
 from jobs.result import Finding
-from jobs.sql.table import split_name
 
 _UPDATE = re.compile(
     r"(?is)\bupdate\s+(?:(?:only|ignore|low_priority)\s+)*(?:\w+\.)?(?P<table>\w+)(?:\s+(?:as\s+)?\w+)?"

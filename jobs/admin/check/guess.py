@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from config.errors import nearest
 from config.settings import UrlTableSettings, variable
 from jobs.admin.check.catalogue import column_names, list_values, sample_values, table_names
-from jobs.sql.database import Database
-from jobs.sql.table import Table, split_name
+from jobs.db.database import Database
+from jobs.db.table import Table, split_name
 
 _MOST_TABLES = 200
 

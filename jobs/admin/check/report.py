@@ -12,8 +12,8 @@ from jobs.admin.check import cooldowns, crontab, daemons, database, mapping
 from jobs.admin.check.guess import Guess, guess_mapping
 from jobs.assembly import Assembly
 from jobs.errors import DatabaseError, MappingError
-from jobs.job import Job
 from jobs.result import Finding
+from jobs.run.job import Job
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from datetime import datetime
 
 from config.errors import UsageError
 from config.schedule import Schedule
-from jobs.context import RunContext
 from jobs.result import Finding, Report, RunResult
+from jobs.run.context import RunContext
 
 
 class Job:

@@ -13,7 +13,7 @@ from psycopg.types.datetime import TimestampLoader, TimestamptzLoader
 
 from config.database_url import DatabaseUrl
 from jobs import errors
-from jobs.sql.dialect import Command, Dialect, DriverConnection, Limits, Query, Value, begun, explain
+from jobs.db.dialect import Command, Dialect, DriverConnection, Limits, Query, Value, begun, explain
 
 _ERRORS: dict[type[errors.DatabaseError], tuple[str, ...]] = {
     errors.Contention: ("40001", "40P01", "55P03"),

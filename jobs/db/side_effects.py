@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from config.sql_statement import TableName
+from config.jobfiles.sql_script import TableName
+from jobs.db.table import Table, as_text
 from jobs.errors import Denied
-from jobs.sql.table import Table, as_text
 
 _PG_TABLE = "to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:table)))"
 _MYSQL_SCHEMA = "COALESCE(:schema, DATABASE())"

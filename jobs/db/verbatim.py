@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from jobs.sql.database import Database
-from jobs.sql.dialect import Value, tidy_up
-from jobs.sql.table import Table
+from jobs.db.database import Database
+from jobs.db.dialect import Value, tidy_up
+from jobs.db.table import Table
 
 _NO_PARAMETERS = {"no_parameters": True}  # or the driver would look for placeholders, and trip over a `%`
 _MAY_NOT_EXPLAIN_A_VIEW = 1345

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from threading import Event
 
+from jobs.db.liveness import Liveness
 from jobs.errors import Interrupted
-from jobs.listener import Listener
-from jobs.liveness import Liveness
+from jobs.run.lease_keeper import LeaseKeeper
+from jobs.run.listener import Listener
+from jobs.run.writer import Writer
 from jobs.state.checkpoint import Checkpoint
 from jobs.state.job_states import JobState, read_jobs
-from jobs.state.lease_keeper import LeaseKeeper
-from jobs.writer import Writer
 
 
 @dataclass(kw_only=True)

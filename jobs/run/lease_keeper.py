@@ -6,9 +6,9 @@ import time
 import structlog
 
 from config.errors import RecrawlError
+from jobs.db.liveness import Watch
 from jobs.errors import LeaseLost
-from jobs.liveness import Watch
-from jobs.state.checkpoint import Checkpoint, Step
+from jobs.state.checkpoint import Checkpoint, Progress
 
 log = structlog.get_logger()
 
@@ -41,7 +41,7 @@ class LeaseKeeper:
             if not is_due or (self._job_thread and self._job_thread.is_stuck):
                 continue
             try:
-                self._checkpoint.record(Step())
+                self._checkpoint.record(Progress())
             except LeaseLost as lost:
                 self._lost = lost
                 return

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from config.errors import SettingsError
-from config.sql_statement import Family, LineError, SqlJobFile
+from config.jobfiles.sql_script import Family, LineError, SqlJobFile
 from config.textfile import read_text
 
 _MAX_PROBLEMS = 50
@@ -20,7 +20,7 @@ def read_sql_jobs(path: Path, zone: tzinfo, family: Family | None, taken_names: 
         raise SettingsError(f"RECRAWL_SQL_JOBS: {error}") from None
 
     # This import brings in sqlglot, whose 17 MB a daemon without SQL jobs does not need.
-    from config.sql_sections import read_sections
+    from config.jobfiles.sql_sections import read_sections
 
     def described(notes: list[LineError]) -> list[str]:
         in_order = sorted(notes, key=lambda note: note.line)[:_MAX_PROBLEMS]

@@ -13,7 +13,7 @@ from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
 from config.database_url import DatabaseUrl
 from jobs import errors
-from jobs.sql.dialect import Column, Condition, Dialect, DriverConnection, Limits, Query, Value, explain
+from jobs.db.dialect import Column, Condition, Dialect, DriverConnection, Limits, Query, Value, explain
 
 MEMORY = DatabaseUrl("sqlite", ":memory:")
 _BUSY_MS = 2000

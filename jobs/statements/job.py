@@ -6,14 +6,14 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-from config.sql_statement import SqlStatement, Whole
-from jobs.context import RunContext
+from config.jobfiles.sql_script import SqlStatement, Whole
+from jobs.db import verbatim
+from jobs.db.database import Database, retry_on_lock
 from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, MappingError, ReadOnly, Unreachable
-from jobs.job import DatabaseJob
 from jobs.result import Finding, Report, RunResult
-from jobs.sql import verbatim
-from jobs.sql.database import Database, retry_on_lock
-from jobs.sql_batching import as_change
+from jobs.run.context import RunContext
+from jobs.run.job import DatabaseJob
+from jobs.statements.batching import as_change
 from jobs.sweep.change import Change
 from jobs.sweep.loop import sweep
 from jobs.sweep.throttle import Throttles

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
 
-from jobs.job import DatabaseJob, Job
-from jobs.overview import Overview
 from jobs.result import RunResult
+from jobs.run.job import DatabaseJob, Job
+from jobs.run.overview import Overview
 from jobs.state.job_states import JobState
 
 OVERDUE_AFTER = timedelta(minutes=1)  # long enough for a standby to take over

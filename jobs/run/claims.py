@@ -8,8 +8,8 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from config.schedule import Schedule
+from jobs.db.database import retry_on_lock
 from jobs.errors import Contention
-from jobs.sql.database import retry_on_lock
 from jobs.state.checkpoint import Checkpoint
 from jobs.state.job_states import JobState, read_jobs, tolerated_skew
 from jobs.state.leases import Lease, instance_name, last_holder

@@ -7,8 +7,8 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from config.times import utc_now
-from jobs.job import DatabaseJob, Job
 from jobs.result import Counts, Failure, RunResult
+from jobs.run.job import DatabaseJob, Job
 from jobs.state.daemons import DaemonRecord, live_daemons
 from jobs.state.job_states import JobState, read_jobs
 from jobs.state.leases import Holder, live_holders

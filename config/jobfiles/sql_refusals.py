@@ -3,10 +3,10 @@
 import re
 import unicodedata
 
-from config.sql_judge import outermost
-from config.sql_statement import Family, LineError
-from config.sql_tokens import Piece
+from config.jobfiles.sql_script import Family, LineError
+from config.jobfiles.sql_tokens import Piece
 from config.textfile import is_utf8
+from jobs.statements.text import outermost
 
 WRITING_VERBS = ("UPDATE", "DELETE", "INSERT", "REPLACE", "MERGE")
 _USE_CRONTAB = "SQL that needs it can run as a crontab job: see RECRAWL_CRONTAB."

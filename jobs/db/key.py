@@ -10,8 +10,8 @@ from typing import TypeAlias
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from jobs.sql.dialect import Column, Condition, Dialect, Query, SqlType, Value
-from jobs.sql.integers import in_integers
+from jobs.db.dialect import Column, Condition, Dialect, Query, SqlType, Value
+from jobs.db.integers import in_integers
 
 Key: TypeAlias = Value  # an int under a single integer column, else a tuple of column values
 

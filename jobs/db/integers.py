@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import sqlalchemy as sa
 
-from jobs.sql.dialect import Column, Condition, Value
+from jobs.db.dialect import Column, Condition, Value
 
 
 class _IntegerList(sa.types.UserDefinedType[Sequence[int]]):

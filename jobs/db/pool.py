@@ -6,7 +6,7 @@ import sqlalchemy as sa
 import structlog
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from jobs.sql.dialect import PREFIX_OPTION, Dialect, DriverConnection, Value
+from jobs.db.dialect import PREFIX_OPTION, Dialect, DriverConnection, Value
 
 log = structlog.get_logger()
 

@@ -15,22 +15,22 @@ from config.errors import RecrawlError
 from config.settings import StateSettings
 from config.times import utc_now
 from config.wording import counted
-from jobs.context import RunContext
+from jobs.db.database import Database
+from jobs.db.liveness import Liveness
 from jobs.errors import Busy, Contention, Interrupted, LeaseLost, ReadOnly, RowRefused, Unreachable
-from jobs.job import DatabaseJob
-from jobs.listener import Listener
-from jobs.liveness import Liveness
 from jobs.result import Counts, Failure, Report, RunResult, RunStatus
-from jobs.sql.database import Database
+from jobs.run.claims import Claim, NewRun, Work, owed_work
+from jobs.run.context import RunContext
+from jobs.run.job import DatabaseJob
+from jobs.run.lease_keeper import LeaseKeeper
+from jobs.run.listener import Listener
+from jobs.run.writer import DatabaseWriter, DryRunWriter, Writer
 from jobs.state.checkpoint import Checkpoint, retry_delay
-from jobs.state.claims import Claim, NewRun, Work, owed_work
 from jobs.state.job_states import ensure_job
-from jobs.state.lease_keeper import LeaseKeeper
 from jobs.state.leases import ensure_lease, instance_name, own_lease_name
 from jobs.state.runs import Run
 from jobs.state.store import StateStore
 from jobs.state.tables import State
-from jobs.writer import DatabaseWriter, DryRunWriter, Writer
 
 log = structlog.get_logger()
 

@@ -12,12 +12,12 @@ import sqlalchemy as sa
 
 from config.database_url import DatabaseUrl
 from config.errors import SettingsError
+from jobs.db.dialect import Dialect, DriverConnection, Limits
+from jobs.db.liveness import Liveness
+from jobs.db.mysql import MySQL
+from jobs.db.pool import ConnectionPool
+from jobs.db.sqlite import MEMORY, SQLite
 from jobs.errors import Contention, DatabaseError, LoginRefused, RowRefused, Unreachable
-from jobs.liveness import Liveness
-from jobs.sql.dialect import Dialect, DriverConnection, Limits
-from jobs.sql.mysql import MySQL
-from jobs.sql.pool import ConnectionPool
-from jobs.sql.sqlite import MEMORY, SQLite
 
 T = TypeVar("T")
 
@@ -195,7 +195,7 @@ def _dialect(family: str) -> Dialect:
     if family != "postgresql":
         return MySQL() if family == "mysql" else SQLite()
     try:
-        from jobs.sql.postgres import Postgres
+        from jobs.db.postgres import Postgres
     except ImportError:
         raise SettingsError(
             "RECRAWL_DATABASE_URL: PostgreSQL needs the `postgres` extra. Install recrawl again as '.[postgres]'."

@@ -4,7 +4,7 @@ A batched condition is evaluated up to three times for a row. So a function must
 the same result each time. The clock is the one exception. Any other function makes a statement run whole.
 """
 
-from config.sql_statement import Family
+from config.jobfiles.sql_script import Family
 
 _SYNTAX = """
     ALL AND ANY AS BETWEEN BY CASE DISTINCT ELSE EXCEPT EXISTS FROM HAVING IN INTERSECT JOIN LIKE NOT ON OR SELECT SET

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from datetime import tzinfo
 from itertools import groupby
 
+from config.jobfiles.sql_refusals import WRITING_VERBS, check_statement, doubts, second_statement
+from config.jobfiles.sql_script import Family, LineError, SqlStatement
+from config.jobfiles.sql_tokens import Piece, split
 from config.schedule import Schedule
-from config.sql_judge import judge
-from config.sql_refusals import WRITING_VERBS, check_statement, doubts, second_statement
-from config.sql_statement import Family, LineError, SqlStatement
-from config.sql_tokens import Piece, split
 from config.textfile import split_lines, unquote
+from jobs.statements.text import judge
 
 _HEADER = re.compile(r"(?:--+|#)\s*(name|schedule)\s*[:\uff1a](.*)", re.IGNORECASE)
 _UNSUPPORTED_HEADER = re.compile(

@@ -9,10 +9,10 @@ from sqlalchemy.sql.selectable import NamedFromClause
 
 from config.errors import suggest
 from config.settings import variable
+from jobs.db.database import Database
+from jobs.db.dialect import Column, Command, Condition, Query, SqlType, Value
+from jobs.db.key import UNUSABLE_TYPES, KeyIndex
 from jobs.errors import Denied, MappingError
-from jobs.sql.database import Database
-from jobs.sql.dialect import Column, Command, Condition, Query, SqlType, Value
-from jobs.sql.key import UNUSABLE_TYPES, KeyIndex
 
 
 class _Raw(sa.types.UserDefinedType[Value]):

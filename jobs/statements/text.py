@@ -10,9 +10,9 @@ from itertools import accumulate, pairwise
 
 from sqlglot import exp
 
-from config.sql_functions import REPEATABLE
-from config.sql_statement import Family, Parts, TableName, Whole
-from config.sql_tokens import Piece, dialect_of
+from config.jobfiles.sql_script import Family, Parts, TableName, Whole
+from config.jobfiles.sql_tokens import Piece, dialect_of
+from jobs.statements.functions import REPEATABLE
 
 # sqlglot logs what it finds odd in a statement. The server is the judge of that.
 logging.getLogger("sqlglot").setLevel(logging.CRITICAL)

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import sqlalchemy as sa
 
-from config.sql_statement import Parts, TableName, Whole
+from config.jobfiles.sql_script import Parts, TableName, Whole
+from jobs.db import side_effects
+from jobs.db.database import Database
+from jobs.db.key import Key, KeyIndex
+from jobs.db.table import Table
 from jobs.errors import Contention, DatabaseError, Denied, ReadOnly, RowRefused, Unreachable
-from jobs.sql import side_effects
-from jobs.sql.database import Database
-from jobs.sql.key import Key, KeyIndex
-from jobs.sql.table import Table
 from jobs.sweep.change import Change, Changed, Delete, Update, users_condition, without_index
 
 

@@ -11,7 +11,7 @@ from sqlglot.dialects.dialect import Dialect
 from sqlglot.errors import TokenError
 from sqlglot.tokenizer_core import Token
 
-from config.sql_statement import Family, LineError
+from config.jobfiles.sql_script import Family, LineError
 
 _DIALECTS = {"mysql": "mysql", "postgresql": "postgres", "sqlite": "sqlite"}
 # MySQL's server wants a space after `--`. Its client also drops `--note` and `------` between statements.

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from config.database_url import DatabaseUrl
 from config.tls import Tls
 from jobs import errors
-from jobs.sql.dialect import PREFIX_OPTION, Dialect, DriverConnection, Limits, Query, Value, begun, explain, tidy_up
+from jobs.db.dialect import PREFIX_OPTION, Dialect, DriverConnection, Limits, Query, Value, begun, explain, tidy_up
 
 _ERRORS: dict[type[errors.DatabaseError], tuple[int, ...]] = {
     errors.Contention: (1020, 1180, 1205, 1213, 3101, 3572),

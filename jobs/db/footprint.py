@@ -1,0 +1,101 @@
+"""Which tables a piece of SQL may use, and from which it may remove rows.
+
+It goes by the names that the text mentions, and follows them through views, triggers and foreign keys. So it may list
+a table too many, but none too few.
+"""
+
+import re
+from collections.abc import Collection, Set
+from dataclasses import dataclass
+
+from jobs.db.catalogue import Catalogue
+
+ANY_TABLE = "*"
+# The events that a verb can set off. REPLACE is also a function, and FOR UPDATE only locks.
+_VERBS = {
+    r"\binsert\b(?!\s*\()|\bcopy\b|\bload\b": {"insert"},
+    r"(?<!for )\bupdate\b": {"update"},
+    r"\bdelete\b": {"delete"},
+    r"\breplace\b(?!\s*\()": {"insert", "delete"},
+    r"\btruncate\b(?!\s*\()|\bdrop\b|\brename\b|\bdetach\b|\bexchange\b": {"truncate"},
+}
+_RUNS_HIDDEN_CODE = re.compile(r"\bcall\b|\bexecute\b")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    uses: frozenset[str] = frozenset()
+    removes_from: frozenset[str] = frozenset()
+    runs_hidden_code: bool = False  # such as a procedure, or a function of the user's
+
+    def __or__(self, other: "Footprint") -> "Footprint":
+        hidden = self.runs_hidden_code or other.runs_hidden_code
+        return Footprint(self.uses | other.uses, self.removes_from | other.removes_from, hidden)
+
+    def overlaps(self, other: "Footprint") -> bool:
+        return _share_a_table(self.uses, other.uses)
+
+    def may_remove_rows_of(self, other: "Footprint") -> bool:
+        return _share_a_table(self.removes_from, other.uses)
+
+
+EVERYTHING = Footprint(frozenset([ANY_TABLE]), frozenset([ANY_TABLE]), runs_hidden_code=True)
+
+
+def mentioned(names: Collection[str], sql: str) -> set[str]:
+    """Those of the case-folded `names` that stand in `sql`."""
+    sql = sql.casefold()
+    words = set(re.findall(r"[\w$]+", sql))
+    return {name for name in names if name in words or (not re.fullmatch(r"[\w$]+", name) and name in sql)}
+
+
+class Tracer:
+    def __init__(self, catalogue: Catalogue, declared_tables: Collection[str] | None = None) -> None:
+        """`declared_tables` are those that hidden code uses, by the user's word. Without them, it may use any."""
+        self._catalogue, self._declared = catalogue, declared_tables
+        self._visited: set[tuple[str, str | None]] = set()
+
+    def of_text(self, sql: str) -> Footprint:
+        sql = sql.casefold()
+        events = {event for verb, events in _VERBS.items() if re.search(verb, sql) for event in events}
+        footprint = self.of_tables(mentioned(self._catalogue.tables, sql), events)
+        if _RUNS_HIDDEN_CODE.search(sql) or mentioned(self._catalogue.functions, sql):
+            footprint |= self.of_hidden_code()
+        return footprint
+
+    def of_hidden_code(self) -> Footprint:
+        if self._declared is None:
+            return EVERYTHING
+        return Footprint(runs_hidden_code=True) | self.of_tables(self._declared, {"insert", "update", "delete"})
+
+    def of_tables(self, tables: Collection[str], events: Set[str] = frozenset()) -> Footprint:
+        """For a statement that reads the tables, and does each of `events` to their rows."""
+        footprint = Footprint()
+        for table in tables:
+            for event in (None, *events):
+                if (table, event) not in self._visited:
+                    self._visited.add((table, event))
+                    footprint |= self._of_reading(table) if event is None else self._of_writing(table, event)
+        return footprint
+
+    def _of_reading(self, table: str) -> Footprint:
+        footprint = Footprint(uses=frozenset(self._catalogue.with_relatives(table)))
+        if (definition := self._catalogue.views.get(table)) is not None:
+            footprint |= self.of_text(definition) if definition else self.of_hidden_code()
+        return footprint
+
+    def _of_writing(self, table: str, event: str) -> Footprint:
+        catalogue, removes = self._catalogue, event in ("delete", "truncate")
+        footprint = Footprint(removes_from=frozenset(catalogue.with_relatives(table) if removes else ()))
+        footprint |= self.of_tables(mentioned(catalogue.tables, catalogue.views.get(table, "")), {event})
+        for trigger in catalogue.triggers_on(table, event):
+            footprint |= self.of_text(trigger.body) if trigger.body else self.of_hidden_code()
+        if event == "truncate":  # with CASCADE it follows every foreign key
+            footprint |= self.of_tables([key.child for key in catalogue.foreign_keys if key.parent == table], {event})
+        elif event == "delete":  # the children's rows are deleted, or updated to NULL
+            footprint |= self.of_tables(catalogue.children(table, event), {"delete", "update"})
+        return footprint
+
+
+def _share_a_table(some: Set[str], others: Set[str]) -> bool:
+    return bool(some and others) and (ANY_TABLE in some or ANY_TABLE in others or not some.isdisjoint(others))
