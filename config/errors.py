@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from typing import Self
 
 # A database's password may hold any character unescaped, so everything up to the line's last `@` is hidden. In a web
 # address the password cannot go past the host, and an `@` in the path is just a character.
@@ -30,6 +31,11 @@ class RecrawlError(Exception):
 
     code = "error"
     exit_status = 1
+    is_final = False  # a run that ends with it gets no further try
+
+    def as_final(self) -> Self:
+        self.is_final = True
+        return self
 
     def __str__(self) -> str:
         # Messages quote wrong values, and a database URL may have been put in any variable.

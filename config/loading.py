@@ -16,11 +16,12 @@ from config.errors import SettingsError
 from config.in_force import Setting, describe
 from config.jobfiles.crontab import Crontab, read_crontab
 from config.jobfiles.sql_file import read_sql_jobs
-from config.jobfiles.sql_script import Family, SqlJobFile, SqlStatement
+from config.jobfiles.sql_script import Family, Script, SqlJobFile
 from config.settings import Settings, variable
 from config.sources import Source, zone_source
 from config.textfile import is_utf8
 
+SQL_JOB_DIGEST = "the digest of the SQL job "  # with the job's name, a key among the public settings
 _ENV_FILE, _TIMEZONE = variable("env_file"), variable("timezone")
 
 
@@ -36,16 +37,17 @@ class Config:
     sql_job_file: SqlJobFile = field(default_factory=SqlJobFile)
 
     @property
-    def sql_jobs(self) -> tuple[SqlStatement, ...]:
-        return self.sql_job_file.statements
+    def sql_jobs(self) -> tuple[Script, ...]:
+        return self.sql_job_file.scripts
 
     @property
     def warnings(self) -> tuple[str, ...]:
         return (*self.settings_warnings, *self.crontab.warnings, *self.sql_job_file.warnings)
 
     def public_settings(self) -> dict[str, str]:
-        """The text of each variable that is set or has a default, less the secrets."""
-        return {each.variable: each.text for each in self.in_force if each.text is not None and not each.is_secret}
+        """The text of each variable that is set or has a default, less the secrets; and a digest of each SQL job."""
+        variables = {each.variable: each.text for each in self.in_force if each.text is not None and not each.is_secret}
+        return variables | {f"{SQL_JOB_DIGEST}{script.name}": script.digest[:12] for script in self.sql_jobs}
 
     def reloaded(self) -> "Config":
         """The same settings, with the files of jobs read again. Raises SettingsError if one is wrong."""

@@ -8,7 +8,7 @@ from cronsim import CronSim, CronSimError
 
 from config.characters import ascii_only
 from config.errors import suggest
-from config.times import EPOCH, exact_duration, parse_duration
+from config.times import DURATION_PART, EPOCH, exact_duration, parse_duration, parse_zone
 
 _MACROS = {
     "@yearly": "0 0 1 1 *",
@@ -28,6 +28,7 @@ _FIELDS = {
     "month": "1-12 or jan-dec",
     "day-of-week": "0-7 or sun-sat",
 }
+_TIMES_COMPARED = 50
 _TERM = r"(\*|([0-9]{1,2}|[a-z]{3})(-([0-9]{1,2}|[a-z]{3}))?)(/[0-9]{1,4})?"
 _NUMBERS = {
     **{name: number for number, name in enumerate(["sun", "mon", "tue", "wed", "thu", "fri", "sat"])},
@@ -66,6 +67,9 @@ class Schedule:
             return cls(text, zone, every=every)
         if text.startswith("@") and words[0] not in _MACROS:
             raise ValueError(f"`{words[0]}` is not a schedule. {suggest(words[0], [*_MACROS, '@every'])}")
+        if re.fullmatch(rf"(every )?({DURATION_PART} ?)+", text):
+            every = parse_duration(text.removeprefix("every "))
+            raise ValueError(f"`{text}` is not a schedule. For an interval, write `@every {exact_duration(every)}`.")
         schedule = cls(text, zone, fields=_checked_fields(_MACROS.get(text, text).split()))
         if schedule.next_after(EPOCH) is None:
             raise NeverFires(f"`{text}` never fires: that month has no such day. Correct the day or the month.")
@@ -79,6 +83,18 @@ class Schedule:
     def identity(self) -> str:
         """Equal for two schedules that are known to fire at the same times."""
         return f"{self.fields} {self.zone}" if self.fields else str(self.every or "off")
+
+    def is_respelling_of(self, identity: str, *, since: datetime, now: datetime) -> bool:
+        """Whether the schedule with that identity has the same times, as under another name of the same zone."""
+        if identity == self.identity:
+            return True
+        words = identity.split(maxsplit=len(_FIELDS))
+        try:
+            other = Schedule.parse(" ".join(words[:-1]), parse_zone(words[-1]))
+        except ValueError:  # it has no cron fields, and so no zone
+            return False
+        had_the_same_time = other.latest(after=since, until=now) == self.latest(after=since, until=now)
+        return had_the_same_time and other.upcoming(now, _TIMES_COMPARED) == self.upcoming(now, _TIMES_COMPARED)
 
     @property
     def canonical(self) -> str:

@@ -11,7 +11,9 @@ from config.settings import Settings
 from config.times import utc_now
 from jobs.crawl.cooldowns import CooldownTable
 from jobs.crawl.urls import UrlTable
+from jobs.db.catalogue import Catalogue, read_catalogue
 from jobs.db.database import LOCK_PATIENCE, Database
+from jobs.db.footprint import Footprint, Tracer
 from jobs.db.liveness import Liveness
 from jobs.db.table import find_table, split_name
 from jobs.errors import MappingError
@@ -82,10 +84,26 @@ class Assembly:
             raise SettingsError("RECRAWL_COOLDOWN_ENABLED: cooldowns are off. Set it to true to use them.")
         return CooldownTable(self.database, self.settings)
 
+    def reset_footprint(self) -> Footprint:
+        settings, tracer = self.settings, self._tracer()
+        footprint = tracer.of_tables([_bare_name(settings.urls_table)], {"update"})
+        if settings.cooldown_enabled:
+            footprint |= tracer.of_tables([_bare_name(settings.cooldown_table)])
+        return footprint | tracer.of_text(f"{settings.urls_where or ''} {settings.urls_set or ''}")
+
+    def cooldown_footprint(self) -> Footprint:
+        footprint = self._tracer().of_tables([_bare_name(self.settings.cooldown_table)], {"update", "delete"})
+        return footprint | self.reset_footprint() if self.settings.cooldown_requeue else footprint
+
     def runner(self, listener: Listener, stop: Event, clock: Callable[[], datetime] = utc_now) -> Runner:
         return Runner(
             self.database, self.store, self.settings, liveness=self.liveness, listener=listener, stop=stop, clock=clock
         )
+
+    def _tracer(self) -> Tracer:
+        """What a trigger or a view leads to matters only to SQL jobs, so without any it is not looked up."""
+        schemas = [(split_name(self.settings.urls_table, None)[0] or "").casefold()]
+        return Tracer(read_catalogue(self.database, schemas) if self.settings.sql_jobs else Catalogue())
 
     def _state_schema(self) -> str | None:
         return self.settings.state_schema or split_name(self.settings.urls_table, self.database.url.schema)[0]
@@ -101,3 +119,7 @@ class Assembly:
                     raise
                 schema, name = split_name(self.settings.urls_table, self.database.url.schema)
         return name if (schema or default) == (self._state_schema() or default) else f"{schema or default}.{name}"
+
+
+def _bare_name(table: str) -> str:
+    return split_name(table, None)[1].casefold()

@@ -9,23 +9,24 @@ from jobs.command import CommandJob
 from jobs.cooldown_expiry import CooldownJob
 from jobs.reset import ResetJob
 from jobs.run.job import DatabaseJob, Job
-from jobs.statements.job import SqlJob
 
 BUILT_IN_NAMES = (ResetJob.name, CooldownJob.name)  # which no crontab line or SQL job may take
 
 
 def all_jobs(config: Config, parts: Assembly) -> list[Job]:
-    """Making them needs no database."""
+    """In the order in which they run when they are due at once. Making them needs no database."""
     settings = config.settings
-    return [
-        ResetJob(settings.reset_schedule, parts.releaser, is_in_use=settings.has_queue_jobs),
-        *(
-            [CooldownJob(settings, parts.cooldowns, parts.releaser, parts.throttles)]
-            if settings.cooldown_enabled
-            else []
-        ),
-        *(SqlJob(statement, settings.sql_jobs, parts.database, parts.throttles) for statement in config.sql_jobs),
-        *(CommandJob(command, settings.crontab, settings.crontab_timeout) for command in config.crontab.commands),
+    jobs: list[Job] = [
+        ResetJob(settings.reset_schedule, parts.releaser, parts.reset_footprint, is_in_use=settings.has_queue_jobs)
+    ]
+    if settings.cooldown_enabled:
+        jobs.append(CooldownJob(settings, parts.cooldowns, parts.releaser, parts.throttles, parts.cooldown_footprint))
+    if config.sql_jobs:
+        from jobs.statements.job import SqlJob  # it brings in sqlglot, whose 17 MB other daemons do not need
+
+        jobs += [SqlJob(script, settings.sql_jobs, parts.database, parts.throttles) for script in config.sql_jobs]
+    return jobs + [
+        CommandJob(command, settings.crontab, settings.crontab_timeout) for command in config.crontab.commands
     ]
 
 

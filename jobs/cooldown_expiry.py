@@ -13,6 +13,7 @@ from jobs.crawl.cooldowns import CooldownTable, Entry
 from jobs.crawl.hosts import HostList
 from jobs.crawl.urls import UrlTable
 from jobs.db.database import retry_on_lock
+from jobs.db.footprint import Footprint
 from jobs.db.key import load_keys
 from jobs.result import Counts, Finding, Report, RunResult
 from jobs.retry.findings import requeue_finding
@@ -20,6 +21,7 @@ from jobs.retry.releaser import Releaser, release_summary
 from jobs.run.context import RunContext
 from jobs.run.job import DatabaseJob
 from jobs.state.checkpoint import Progress
+from jobs.state.position import START
 from jobs.state.runs import RUNS
 from jobs.sweep.throttle import Throttle, Throttles
 
@@ -39,9 +41,14 @@ class CooldownJob(DatabaseJob):
         open_cooldowns: Callable[[], CooldownTable],
         releaser: Releaser,
         throttles: Throttles,
+        trace: Callable[[], Footprint],
     ) -> None:
         self.schedule, self._requeues = settings.cooldown_schedule, settings.cooldown_requeue
         self._open_cooldowns, self._releaser, self._throttles = open_cooldowns, releaser, throttles
+        self._trace = trace
+
+    def footprint(self) -> Footprint:
+        return self._trace()
 
     def preflight(self) -> None:
         cooldowns = self._open_cooldowns()
@@ -89,7 +96,7 @@ class CooldownJob(DatabaseJob):
 
 def _is_resting(ctx: RunContext) -> bool:
     """Whether the last requeue was too recent for the time that it took. A manual or resumed run never rests."""
-    if not ctx.checkpoint.run.result.scheduled_at or ctx.checkpoint.position:
+    if not ctx.checkpoint.run.result.scheduled_at or ctx.checkpoint.position != START:
         return False
     state = ctx.checkpoint.state
     runs = state.table(RUNS)

@@ -17,6 +17,10 @@ class StateError(RecrawlError):
     exit_status = 2
 
 
+class MigrationDue(StateError):
+    """Our own tables are from an earlier release, and the command at hand may not write."""
+
+
 class DatabaseError(RecrawlError):
     """Keeps the cause apart from the remedy, for a caller that knows a better remedy."""
 
@@ -73,12 +77,6 @@ class RowRefused(DatabaseError):
     remedy = "Correct the row, or the constraint or trigger that refuses it."
 
 
-class PartlyApplied(DatabaseError):
-    """A statement failed on a table without transactions, so the rows that it had changed stay changed."""
-
-    remedy = "The table has no transactions, so some rows stay changed. It is not tried again before its next time."
-
-
 class Contention(DatabaseError):
     """We gave way to someone else's lock."""
 
@@ -105,3 +103,43 @@ class Interrupted(RecrawlError):
 
 class LeaseLost(Interrupted):
     code = "lease_lost"
+
+    def __init__(self) -> None:
+        super().__init__(
+            "This process stalled for longer than its lease, and another has taken over. "
+            "If that happens often, raise RECRAWL_LEASE_DURATION."
+        )
+
+
+class TooLate(RecrawlError):
+    """A run was not begun or not resumed, because it could do harm so long after its time."""
+
+    code = "too_late"
+    is_final = True
+
+
+class OutOfTurn(TooLate):
+    """A run was not begun, because the run that it should follow was too late."""
+
+    code = "out_of_turn"
+
+
+class TimedOut(RecrawlError):
+    code = "timeout"
+    is_final = True
+
+
+class InDoubt(RecrawlError):
+    """Nobody can tell whether a step of a script took effect."""
+
+    code = "in_doubt"
+    is_final = True
+
+
+class NotResumed(RecrawlError):
+    code = "not_resumed"
+    is_final = True
+
+
+# The codes of failures that pass by themselves.
+PASSING = (Unreachable.code, Contention.code, ReadOnly.code)

@@ -1,7 +1,7 @@
 """The reset: the cron line's job. It puts skipped URLs back to pending."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -11,6 +11,7 @@ import structlog
 from config.schedule import Schedule
 from jobs.crawl.hosts import HostList, host_of_entry
 from jobs.crawl.urls import UrlTable
+from jobs.db.footprint import Footprint
 from jobs.errors import MappingError
 from jobs.result import Finding, Report, RunResult
 from jobs.retry.findings import policy_findings
@@ -18,6 +19,7 @@ from jobs.retry.releaser import Releaser, release_summary
 from jobs.retry.selection import HostTally
 from jobs.run.context import RunContext
 from jobs.run.job import DatabaseJob
+from jobs.state.position import START
 
 log = structlog.get_logger()
 
@@ -27,8 +29,14 @@ class ResetJob(DatabaseJob):
     has_own_lease = False
     counts_held_urls = True
 
-    def __init__(self, schedule: Schedule, releaser: Releaser, *, is_in_use: bool) -> None:
+    def __init__(
+        self, schedule: Schedule, releaser: Releaser, trace: Callable[[], Footprint], *, is_in_use: bool
+    ) -> None:
         self.schedule, self._releaser, self.is_in_use = schedule, releaser, is_in_use
+        self._trace = trace
+
+    def footprint(self) -> Footprint:
+        return self._trace()
 
     def preflight(self) -> None:
         for doubt in self._releaser.verified_urls().doubts():
@@ -49,7 +57,7 @@ class ResetJob(DatabaseJob):
 
     def run(self, ctx: RunContext) -> Report:
         releaser, urls, scope = self._releaser, self._releaser.open_urls(), self._scope(ctx)
-        if releaser.tracks_retries and ctx.checkpoint.position is None:
+        if releaser.tracks_retries and ctx.checkpoint.position == START:
             if scope is None:
                 return self._run_with_bookkeeping(ctx, urls)
             releaser.bookkeeper(ctx, urls).vouch_for(scope)

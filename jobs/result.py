@@ -46,14 +46,25 @@ class Outcomes:
     pending: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """One statement of an SQL job. A step that may not be repeated is stored as `in_doubt` before it is sent."""
+
+    line: int
+    status: Literal["success", "failure", "rolled_back", "running", "in_doubt"]
+    rows: int = 0  # that the server reports as changed, or as returned
+    duration_seconds: float = 0
+
+
 class Failure(NamedTuple):
     code: str
     message: str
     exit_status: int = 1
+    is_final: bool = False  # the run gets no further try
 
     @classmethod
     def of(cls, error: RecrawlError) -> "Failure":
-        return cls(error.code, str(error), error.exit_status)
+        return cls(error.code, str(error), error.exit_status, error.is_final)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +79,7 @@ class Report:
     released_by_host: Mapping[str, int] = field(default_factory=dict)  # only in a dry run
     held_by_host: Mapping[str, int] = field(default_factory=dict)  # only in a dry run
     last_output: tuple[str, ...] = ()  # of a crontab command
+    remarks: tuple[str, ...] = ()  # sentences for the person who started the run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +94,7 @@ class RunResult:
     instance: str | None = None
     counts: Counts = Counts()
     outcomes: Outcomes = Outcomes()  # of this run's releases, as far as later runs have noted them
+    steps: tuple[StepResult, ...] = ()  # those that have been begun
     report: Report = field(default_factory=Report)
     error: Failure | None = None
 

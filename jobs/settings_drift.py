@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from config.envfile import PREFIX
+from config.loading import SQL_JOB_DIGEST
 
 PublicSettings = Mapping[str, str]
 
@@ -30,15 +31,20 @@ def differences(ours: PublicSettings, theirs: PublicSettings) -> list[Difference
 
 
 def conflicts(ours: PublicSettings, theirs: PublicSettings) -> list[Difference]:
-    """The differences by which two daemons map one table differently. As replicas, each would get some of the runs."""
-    if not (_releases_urls(ours) and _releases_urls(theirs)):
-        return []
-    return [each for each in differences(ours, theirs) if each.variable.removeprefix(PREFIX) in _MAPPING]
+    """The differences by which two daemons mean different things by one job. Each would get some of its runs."""
+    found = [
+        Difference(name, digest, theirs[name])
+        for name, digest in ours.items()
+        if name.startswith(SQL_JOB_DIGEST) and theirs.get(name, digest) != digest
+    ]
+    if _releases_urls(ours) and _releases_urls(theirs):
+        found += [each for each in differences(ours, theirs) if each.variable.removeprefix(PREFIX) in _MAPPING]
+    return found
 
 
 CONFLICT_REMEDY = (
-    "Daemons on one table act as replicas, so each rule gets only some of the runs. "
-    "Give them the same settings. For a second rule on the table, write an SQL job (RECRAWL_SQL_JOBS)."
+    "Daemons on one table act as replicas, so each gets only some of the runs. Give them the same settings and "
+    "the same SQL jobs. For a second rule on the table, write an SQL job with a name of its own."
 )
 
 

@@ -2,10 +2,12 @@
 
 import signal
 from datetime import UTC, datetime, timedelta
+from threading import Event
 
 import pytest
 
 from config.times import EPOCH
+from jobs.run.listener import Listener
 from jobs.state.job_states import register
 from tests.conftest import only
 from tests.support.servers import wait_for
@@ -85,8 +87,12 @@ def test_a_statement_that_cannot_be_rolled_back_is_not_tried_again(crawl, tmp_pa
     with crawl.queue() as queue:
         register(queue.state, "add", queue.job("add").schedule, EPOCH)
     daemon = crawl.start("serve")
-    wait_for(lambda: daemon.runs("failure", "add") >= 2)
-    assert crawl.sql("SELECT n FROM t ORDER BY id") == [(1,), (8,)] and "some rows stay changed" in daemon.err
+    wait_for(lambda: daemon.runs("failure", "add"))
+    assert daemon.stop() == 0 and "may stay done" in daemon.err
+    crawl.sql("UPDATE recrawl_runs SET retry_at = 0")
+    with crawl.queue() as queue:
+        assert queue.runner(Listener(), Event()).run_due(queue.job("add"), EPOCH) is None
+    assert crawl.sql("SELECT n FROM t ORDER BY id") == [(1,), (8,)]
 
 
 @only("postgres")

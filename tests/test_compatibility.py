@@ -1,4 +1,4 @@
-"""Today's code against the released version: it opens what that stored, and keeps its whole interface."""
+"""Today's code against the released versions: it opens what they stored, and keeps the whole interface."""
 
 import json
 import re
@@ -12,20 +12,34 @@ from tests.conftest import only
 from tests.support import released
 from tests.support.crawl import RARELY, Crawl
 from tests.support.processes import Process
+from tests.support.receivers import WebServer
 from tests.support.servers import free_port, wait_for
+from tests.support.sql_jobs import counters, create_counters, write_jobs
 
 # The values of these keys differ from one call to the next, or are prose.
 VARYING = {"started_at", "finished_at", "duration_seconds", "instance", "message", "overdue_seconds"}
 # These differ too when the two versions have each done the work themselves, or name the newest migration.
-VARYING_BETWEEN_COPIES = {"until", "paused_until", "last_released_at", "last_success_at", "version", "sql"}
+VARYING_BETWEEN_COPIES = {
+    "until",
+    "paused_until",
+    "last_released_at",
+    "last_success_at",
+    "version",
+    "sql",
+    "released_at",
+}
+
+
+def launcher_of(release):
+    try:
+        return release.launcher()
+    except released.NoHistory as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")
 def old():
-    try:
-        return released.launcher()
-    except released.NoHistory as error:
-        pytest.skip(str(error))
+    return launcher_of(released.LATEST)
 
 
 def assert_kept(was, now, varying=frozenset(), path="$"):
@@ -48,11 +62,12 @@ def assert_kept(was, now, varying=frozenset(), path="$"):
         assert (type(was), was) == (type(now), now), path
 
 
-def test_it_is_the_release_that_runs(old):
-    process = Process("--version", launcher=old).wait()
-    assert process.out == f"recrawl {released.VERSION}\n"
+@pytest.mark.parametrize("release", released.RELEASES, ids=lambda release: release.version)
+def test_it_is_the_release_that_runs(release):
+    process = Process("--version", launcher=launcher_of(release)).wait()
+    assert process.out == f"recrawl {release.version}\n"
     process.close()
-    assert released.evaluate("from jobs.state.migrate import REVISIONS; print(*REVISIONS)") == "0001\n"
+    assert release.evaluate("from jobs.state.migrate import REVISIONS; print(REVISIONS[-1])") == f"{release.revision}\n"
 
 
 # What the release stored
@@ -106,7 +121,8 @@ def stored(crawl):
     return {table: sorted(crawl.sql(f"SELECT * FROM {table}"), key=repr) for table in tables}
 
 
-def test_what_the_release_stored_opens_whole(crawl, old):
+def test_what_the_first_release_stored_opens_whole(crawl):
+    old = launcher_of(released.FIRST)
     leave_a_half_finished_run(crawl, old)
     before = stored(crawl)
     assert before["recrawl_host_releases"] and bool(before["recrawl_locked_keys"]) == bool(crawl.server)
@@ -120,8 +136,8 @@ def test_what_the_release_stored_opens_whole(crawl, old):
         for command, report in zip(READING_COMMANDS, reports, strict=True):
             assert_kept(report, crawl.report(*command), VARYING if "--dry-run" in command else set(), " ".join(command))
 
-    assert_shown_whole()
-    assert crawl.report("check")["ok"] and stored(crawl) == before
+    assert "migration to" in crawl.cli("check").out and "recrawl migrate" in crawl.cli("status", code=2).err
+    assert stored(crawl) == before
     crawl.cli("migrate")
     assert_shown_whole()
 
@@ -142,6 +158,47 @@ def test_what_the_release_stored_opens_whole(crawl, old):
     never_released = [url for (url,) in crawl.sql("SELECT url FROM urls WHERE releases <> 1")]
     assert len(never_released) == 2 and set(never_released) < set(CAPPED)
     assert crawl.statuses().count(-1) == 4 and crawl.statuses()[passed - 1] == -1
+
+
+def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
+    """It has attempts, a host that is down, open releases, a notice, and an SQL job that was stopped halfway."""
+    urls = [f"https://{host}.example/{number}" for host in ("down", "up") for number in range(8)]
+    crawl.create([(url, -1) for url in urls])
+    create_counters(crawl, 20000)
+    # The release ran this statement in batches. Today it would run whole, but the rest must not count a row twice.
+    write_jobs(crawl, tmp_path, RARELY, bump="UPDATE t SET n = n + 1 WHERE id > (SELECT MIN(id) - 1 FROM urls)")
+    (tmp_path / "crontab").write_text("# name: broken\n@every 1s false")
+    crawl.settings |= {"reset_schedule": RARELY, "retry_probe": "1h", "retry_backoff": "1d"}
+    if crawl.server:
+        grants = DOCUMENTED_GRANTS[crawl.family] + ["SELECT, UPDATE ON t"]
+        crawl.settings["database_url"] = crawl.account(*grants)
+    crawl.cli("run", "reset", launcher=old)
+    crawl.sql("UPDATE urls SET visited = CASE WHEN url LIKE '%down%' THEN -1 ELSE 1 END WHERE visited = 0")
+    crawl.cli("run", "reset", launcher=old)
+    with WebServer() as hook:
+        crawl.cli("pause", "bump", launcher=old)
+        first = crawl.start("serve", launcher=old, crontab=tmp_path / "crontab", notify_url=hook.url)
+        wait_for(lambda: hook.messages, 60)
+        assert first.stop() == 0
+    crawl.sql("UPDATE recrawl_jobs SET scheduled_since = 0, paused_until = NULL WHERE job = 'bump'")
+    assert crawl.start_slowly("serve", launcher=old, idle="98%", until=lambda: 1 in counters(crawl)).stop() == 0
+    before = stored(crawl)
+    kept = ("attempts", "hosts", "open_releases", "notices", "host_releases")
+    assert all(before[f"recrawl_{name}"] for name in kept) and set(counters(crawl)) == {0, 1}
+    commands = [("history", "--limit", 99), ("hosts",), ("urls",), ("explain", urls[0]), ("run", "reset", "--dry-run")]
+    reports = [crawl.report(*command, launcher=old) for command in commands]
+    assert [host["state"] for host in reports[1]["hosts"]] == ["down", "up"]
+
+    crawl.cli("migrate")
+    for command, report in zip(commands, reports, strict=True):
+        assert_kept(report, crawl.report(*command), VARYING if "--dry-run" in command else set(), command[0])
+    assert stored(crawl)["recrawl_notices"] == before["recrawl_notices"]
+    daemon = crawl.start("serve")
+    wait_for(lambda: daemon.runs(job="bump"))
+    assert counters(crawl) == {1: 20000}
+    assert [(run["status"], run["rows_affected"]) for run in crawl.history() if run["job"] == "bump"] == [
+        ("success", 20000)
+    ]
 
 
 # The release's interface
@@ -174,6 +231,10 @@ SETTINGS = {
     "state_enabled": "yes",
     "state_schema": "ours",
     "lease_duration": "20s",
+    "database_max_connections": 5,
+    "urls_set": "site = lower(site)",
+    "retry_probe": "1h,2h",
+    "retry_track": "true",
     "history_limit": 2,
     "retry_backoff": "1d,2d",
     "retry_max_attempts": 2,
@@ -226,6 +287,12 @@ SESSION = (
     (2, "run nothing"),
     (0, "pause reset --for 2h"),
     (0, "status"),
+    (1, "status --check"),
+    (0, "hosts"),
+    (0, "urls --limit 3"),
+    (0, "run tidy --dry-run"),
+    (0, "run tidy"),
+    (2, "notify"),
     (0, "resume reset"),
     (0, "history --job reset --limit 5"),
     (2, "history --limit 0"),
@@ -234,7 +301,7 @@ SESSION = (
 
 @pytest.fixture(scope="session")
 def interface(old):
-    return json.loads(released.evaluate(DESCRIBE_THE_INTERFACE))
+    return json.loads(released.LATEST.evaluate(DESCRIBE_THE_INTERFACE))
 
 
 @pytest.fixture
@@ -243,6 +310,7 @@ def copies(server_of, tmp_path, old):
     with ExitStack() as stack:
         crawls = [stack.enter_context(Crawl(server_of("postgres"), tmp_path)) for _ in range(2)]
         (tmp_path / "crontab").write_text(CRONTAB)
+        (tmp_path / "jobs.sql").write_text("-- name: tidy\n-- schedule: @every 7000d\nDELETE FROM pages WHERE id = 7")
         for crawl in crawls:
             crawl.sql(
                 "CREATE TABLE pages (id INT PRIMARY KEY, address TEXT, site TEXT, state TEXT)",
@@ -257,13 +325,13 @@ def copies(server_of, tmp_path, old):
                 for key, (site, state) in enumerate(zip(sites, states, strict=True), 1)
             ]
             crawl.insert("pages", "id address site state", [*rows, (100, "https://c.example/", "c.example", "later")])
-            crawl.settings |= SETTINGS | {"crontab": tmp_path / "crontab"}
+            crawl.settings |= SETTINGS | {"crontab": tmp_path / "crontab", "sql_jobs": tmp_path / "jobs.sql"}
         crawls[0].settings["launcher"] = old
         yield crawls
 
 
 def test_every_command_and_flag_is_still_there(interface):
-    assert len(interface["commands"]) == 18
+    assert len(interface["commands"]) == 22
     for path, flags in interface["commands"]:
         process = Process(*path, "-h").wait()
         assert process.code == 0 and set(flags) <= set(re.findall(r"--[a-z-]+", process.out)), path
@@ -301,7 +369,7 @@ def test_the_same_troubles_give_the_same_json_and_exit_status(copies):
 
 @only("postgres")
 def test_a_run_of_the_release_keeps_todays_code_out(crawl, old):
-    """The two versions share the lease, as they must while replicas are upgraded one by one."""
+    """The two versions share the lease, in case a daemon of the release is left running."""
     crawl.create([-1]).start("run", "reset", launcher=old, throttle_replica_url=crawl.url).wait_log("run throttled")
     crawl.cli("run", "reset", code=75)
     assert crawl.statuses() == [-1]
@@ -318,9 +386,13 @@ def test_every_variable_is_still_read(copies, interface, tmp_path):
     bare_url = url.replace(f":{password}", "")
     (tmp_path / "url").write_text(bare_url)
     (tmp_path / "password").write_text(password)
+    receivers = {"notify_url": "json://127.0.0.1:9/", "heartbeat_url": "http://127.0.0.1:9/"}
+    for name, text in (receivers | {"env": ""}).items():
+        (tmp_path / name).write_text(text)
     ways = (
-        {"database_url": bare_url, "database_password": password, "throttle_replica_url": url},
-        {"database_url": None, "database_url_file": tmp_path / "url", "database_password_file": tmp_path / "password"},
+        {"database_url": bare_url, "database_password": password, "throttle_replica_url": url, **receivers},
+        {"database_url": None, "database_url_file": tmp_path / "url", "database_password_file": tmp_path / "password"}
+        | {f"{name}_file": tmp_path / name for name in (*receivers, "env")},
     )
     assert {*today.settings, *ways[0], *ways[1]} == set(interface["variables"])
     for variables in ways:
@@ -328,7 +400,9 @@ def test_every_variable_is_still_read(copies, interface, tmp_path):
         ignored = [finding["message"] for finding in report["findings"] if "no such setting" in finding["message"]]
         assert [message.partition(":")[0] for message in ignored] == ["RECRAWL_NO_SUCH_THING"]
 
-    nonsense = {name: "?" for name in interface["variables"] if name not in ("database_url_file", "crontab")}
+    nonsense = {
+        name: "?" for name in interface["variables"] if name not in ("database_url_file", "crontab", "env_file")
+    }
     was, now = (set(re.findall(r"RECRAWL_\w+", crawl.cli("serve", code=2, **nonsense).err)) for crawl in copies)
     assert len(was) > 20 and was <= now
 
@@ -350,7 +424,7 @@ def test_every_route_and_metric_series_is_still_there(copies):
     for gauge in ("recrawl_urls", "recrawl_urls_held", "recrawl_cooldowns_active"):
         wait_for(lambda gauge=gauge: was.metric(gauge) is not None)
     expected = series(was)
-    assert len({name for _, name, *_ in expected if name.startswith("recrawl_")}) == 18
+    assert len({name for _, name, *_ in expected if name.startswith("recrawl_")}) >= 23
     try:
         wait_for(lambda: expected <= series(now), 20)  # the gauges are read in the background
     finally:

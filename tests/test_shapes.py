@@ -238,12 +238,6 @@ def test_policies_refuse_a_table_without_a_key(crawl):
             "Did you mean `failed`?",
         ),
         ("VARCHAR(9)", "done", {}, "no row has `-1`"),
-        (
-            "VARCHAR(9)",
-            "failed",
-            {"urls_status_skipped": "faild", "urls_status_pending": "new"},
-            "Did you mean `failed`?",
-        ),
         ("VARCHAR(3)", "new", {"urls_status_skipped": "failed"}, "at most 3"),
     ],
 )

@@ -1,114 +1,16 @@
 """Batches leave the table that the statement would leave. Where they would not, the statement runs whole."""
 
-import random
-import re
 from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
 
-from jobs.sweep.pace import Pace
 from tests.conftest import KINDS, on_servers, only
 from tests.support.crawl import run_on
 from tests.support.servers import wait_for
-from tests.support.sql_jobs import counters, create_counters, way_of, write_jobs
+from tests.support.sql_jobs import counters, create_counters, execute, way_of, write_jobs
 
 MYSQL = ("mysql", "mariadb")
-
-
-def execute(crawl, *statements):
-    """The text as it stands, as cron sent it."""
-    with crawl.engine.begin() as conn:
-        return [conn.exec_driver_sql(sql, execution_options={"no_parameters": True}).rowcount for sql in statements]
-
-
-class Statements:
-    """Random statements of the batched kind. `{t}` stands for the table."""
-
-    def __init__(self, seed):
-        self.chance = random.Random(seed)
-
-    def pick(self, *makers):
-        return self.chance.choice(makers)()
-
-    def number(self, depth=1):
-        simple = self.chance.choice(["a", "b", "id", "{t}.a", "NULL + 1", "LENGTH(s)", str(self.chance.randint(-3, 9))])
-        if depth == 0:
-            return simple
-        return self.pick(
-            lambda: simple,
-            lambda: f"{simple} {self.chance.choice('+-*')} {self.number(depth - 1)}",
-            lambda: f"COALESCE({simple}, 4) % 3",
-            lambda: f"CASE WHEN {self.condition(0)} THEN {simple} ELSE 0 END",
-            lambda: "(SELECT MAX(v) FROM other WHERE v < {t}.b)",
-        )
-
-    def text(self):
-        return self.chance.choice(["'x'", "'it''s'", "'a; -- b'", "'50%'", "':s'", "' WHERE '", "'%s'"])
-
-    def condition(self, depth=2):
-        if depth == 0:
-            return self.pick(
-                lambda: f"{self.number(0)} {self.chance.choice(['<', '>=', '=', '<>'])} {self.number(0)}",
-                lambda: f"a BETWEEN 2 AND {self.chance.randint(2, 7)}",
-                lambda: f"b IS {self.chance.choice(['', 'NOT '])}NULL",
-                lambda: f"s LIKE {self.text()}",
-                lambda: f"a {self.chance.choice(['', 'NOT '])}IN (SELECT v FROM other)",
-                lambda: "EXISTS (SELECT 1 FROM other WHERE v = {t}.b)",
-            )
-        gap = self.chance.choice([" ", "\n", " -- and; 'so'\n", " /* WHERE */ "])
-        return self.pick(
-            lambda: self.condition(0),
-            lambda: f"NOT ({self.condition(depth - 1)})",
-            lambda: f"{self.condition(depth - 1)}{gap}OR {self.condition(depth - 1)}",
-            lambda: f"{self.condition(depth - 1)}{gap}and {self.condition(depth - 1)}",
-        )
-
-    def statement(self):
-        where = f" WHERE {self.condition()}" if self.chance.random() < 0.9 else ""
-        if self.chance.random() < 0.3:
-            return "DELETE FROM {t}" + where
-        columns = self.chance.sample("abs", self.chance.randint(1, 3))
-        changes = ", ".join(f"{name} = {self.text() if name == 's' else self.number()}" for name in columns)
-        return f"UPDATE {{t}} SET {changes}{where}"
-
-
-@pytest.fixture
-def small_batches(monkeypatch):
-    monkeypatch.setattr(Pace, "size", property(lambda _: 16, lambda *_: None), raising=False)
-
-
-def test_generated_statements_leave_the_same_table_as_when_run_whole(crawl, tmp_path, small_batches):
-    source = Statements(seed=11)
-    chance, statements = source.chance, [source.statement() for _ in range(36)]
-    values = [None, *range(8)]
-    rows = [
-        (key, f"k{key % 7}", chance.choice(values), chance.choice(values), chance.choice(["x", "50%", ":s", None]))
-        for key in chance.sample(range(-50, 500), 60)
-    ]
-    keys = {"whole": "id", "by_id": "id", "by_pair": "k, id"}
-    for table, key in {"start": "id", **keys}.items():
-        columns = "id INTEGER NOT NULL, k VARCHAR(9) NOT NULL, a INT, b INT, s VARCHAR(20)"
-        crawl.sql(f"CREATE TABLE {table} ({columns}, PRIMARY KEY ({key}))")
-    crawl.sql("CREATE INDEX by_a ON by_id (a)", "CREATE TABLE other (v INT)", "INSERT INTO other VALUES (1), (3), (6)")
-    crawl.insert("start", "id k a b s", rows)
-    tables = [chance.choice(["by_id", "by_pair"]) for _ in statements]
-    write_jobs(crawl, tmp_path, **{f"j{n}": sql.format(t=tables[n]) for n, sql in enumerate(statements)})
-
-    counts = []
-    with crawl.queue() as queue:
-        for n, (statement, table) in enumerate(zip(statements, tables, strict=True)):
-            refill = [
-                sql for t in ("whole", table) for sql in (f"DELETE FROM {t}", f"INSERT INTO {t} SELECT * FROM start")
-            ]
-            counts.append(execute(crawl, *refill, statement.format(t="whole"))[-1])
-            assert re.search("in batches|just assigned", way_of(queue, f"j{n}")), statement
-            result = run_on(queue, f"j{n}")
-            assert (result.error, result.counts.rows_affected) == (None, counts[-1]), statement
-            assert crawl.sql(f"SELECT * FROM {table} ORDER BY id") == crawl.sql("SELECT * FROM whole ORDER BY id"), (
-                statement
-            )
-    assert sum(16 < count < 60 for count in counts) > 8  # many took several batches and left some rows alone
 
 
 def case(reason, statement, *, setup=(), kinds=KINDS, table="(id INTEGER PRIMARY KEY, n INT)"):
@@ -137,7 +39,7 @@ WRONG_IN_BATCHES = [
         table="(id INT PRIMARY KEY, n INT UNIQUE)",
         kinds=MYSQL,
     ),
-    *case("reads the table that it changes", f"DELETE FROM t WHERE n < {SMALLEST} + 3 AND {{rows}}"),
+    *case("subquery", f"DELETE FROM t WHERE n < {SMALLEST} + 3 AND {{rows}}"),
     *case("joins", "DELETE t FROM t JOIN t AS b ON b.id = t.id - 1 WHERE {rows}", kinds=MYSQL),
     *case("joins", "UPDATE t SET n = b.n FROM t AS b WHERE b.id = 7 - t.id AND {rows}", kinds=("postgres", "sqlite")),
     *case(
@@ -153,8 +55,8 @@ WRONG_IN_BATCHES = [
         setup=["CREATE OR REPLACE FUNCTION total() RETURNS BIGINT STABLE AS 'SELECT SUM(n) FROM t' LANGUAGE sql"],
         kinds=PG,
     ),
-    *case("TABLE", "DELETE FROM t WHERE (id - 1, n - 1) IN (TABLE t) AND {rows}", kinds=PG),
-    *case("understand", "DELETE FROM t WHERE (id - 1, n - 1) IN t AND {rows}", kinds=("sqlite",)),
+    *case("subquery", "DELETE FROM t WHERE (id - 1, n - 1) IN (TABLE t) AND {rows}", kinds=PG),
+    *case("subquery", "DELETE FROM t WHERE (id - 1, n - 1) IN t AND {rows}", kinds=("sqlite",)),
     *case(
         "RETURNING",
         "UPDATE t SET n = 0 WHERE {rows} RETURNING copy(id)",
@@ -177,19 +79,19 @@ WRONG_IN_BATCHES = [
         table="(id INT GENERATED ALWAYS AS (n + 0) STORED UNIQUE, n INT)",
     ),
     *case(
-        "key column `id`",
+        "a trigger",
         "UPDATE t SET n = n + 1 WHERE id < 20 AND {rows}",
         setup=pg_trigger("BEFORE UPDATE ON t FOR EACH ROW", "NEW.id := NEW.id + 10"),
         kinds=PG,
     ),
     *case(
-        "key column `id`",
+        "a trigger",
         "UPDATE t SET n = n + 2 WHERE id < 20 AND {rows}",
         setup=["CREATE TRIGGER f BEFORE UPDATE ON t FOR EACH ROW SET NEW.id = NEW.id + 10"],
         kinds=MYSQL,
     ),
     *case(
-        "unique column `n`",
+        "covers `n`",
         "UPDATE t SET n = n + 1 WHERE {rows}",
         table="(id INT PRIMARY KEY, n INT UNIQUE DEFERRABLE)",
         kinds=PG,
@@ -201,7 +103,7 @@ WRONG_IN_BATCHES = [
         setup=["INSERT INTO t VALUES (NULL, 7)"],
     ),
     *case(
-        "a subquery reads `v`",
+        "subquery",
         "DELETE FROM t WHERE n < (SELECT m + 3 FROM v) AND {rows}",
         setup=["CREATE VIEW v AS SELECT MIN(n) AS m FROM t"],
         kinds=("mariadb", "postgres", "sqlite"),
@@ -224,23 +126,21 @@ WRONG_IN_BATCHES = [
         setup=["UPDATE t SET n = 1", "ALTER TABLE t ADD FOREIGN KEY (n) REFERENCES t (id) ON DELETE SET NULL"],
         kinds=PG,
     ),
+    *case("subquery", "DELETE FROM t WHERE id <= (SELECT MIN(id) FROM u) AND {rows}", setup=CHILD, kinds=PG),
     *case(
-        "a subquery reads `u`", "DELETE FROM t WHERE id <= (SELECT MIN(id) FROM u) AND {rows}", setup=CHILD, kinds=PG
-    ),
-    *case(
-        "a subquery reads `u`",
+        "subquery",
         "UPDATE t SET n = (SELECT COUNT(*) FROM u) WHERE {rows}",
         setup=[*U, *pg_trigger("AFTER UPDATE ON t FOR EACH ROW", "INSERT INTO u VALUES (0, 0)")],
         kinds=PG,
     ),
     *case(
-        "a subquery reads `u`",
+        "subquery",
         "UPDATE t SET n = (SELECT SUM(n) FROM u) WHERE {rows}",
         table="(id INT PRIMARY KEY, n INT) PARTITION BY RANGE (id); CREATE TABLE u PARTITION OF t DEFAULT",
         kinds=PG,
     ),
     *case(
-        "statement trigger",
+        "a trigger",
         "UPDATE t SET n = 0 WHERE {rows}",
         setup=pg_trigger("AFTER UPDATE ON t", "INSERT INTO t SELECT MIN(id) - 10, 0 FROM t"),
         kinds=PG,
@@ -348,7 +248,7 @@ def test_a_subquery_that_locks_would_make_a_batch_wait_for_the_crawler(crawl, tm
         crawl.sql("SET lock_timeout = 10", f"SELECT id FROM t WHERE {condition} FOR UPDATE SKIP LOCKED")
     write_jobs(crawl, tmp_path, job=f"UPDATE t SET n = 1 WHERE {condition}")
     with crawl.queue() as queue:
-        assert "locks rows" in way_of(queue) and run_on(queue, "job").counts.rows_affected == 1
+        assert "subquery" in way_of(queue) and run_on(queue, "job").counts.rows_affected == 1
 
 
 @only("mysql")
@@ -407,21 +307,21 @@ def test_a_key_that_an_inheriting_table_repeats_would_name_two_rows(crawl, tmp_p
 
 def test_everyday_keys_triggers_and_foreign_keys_do_not_prevent_batches(crawl, tmp_path):
     crawl.create([-1], audited=True).sql(
-        "CREATE UNIQUE INDEX once ON urls (url, visited)",
         "CREATE TABLE hosts (id INTEGER PRIMARY KEY)",
-        "CREATE TABLE tree (id INTEGER PRIMARY KEY, up INT, host INT, n INT, "
-        "FOREIGN KEY (up) REFERENCES tree (id), FOREIGN KEY (host) REFERENCES hosts (id))",
+        "CREATE TABLE pages (id INTEGER PRIMARY KEY, url VARCHAR(9) UNIQUE, host INT, n INT, "
+        "FOREIGN KEY (host) REFERENCES hosts (id) ON DELETE CASCADE)",
         "CREATE TABLE hashed (url VARCHAR(9), n INT, k VARCHAR(9) GENERATED ALWAYS AS (LOWER(url)) STORED UNIQUE)",
     )
     statements = {
-        "constant": "UPDATE urls SET visited = 0 WHERE visited = -1",
-        "tree": "UPDATE tree SET n = n + 1, up = NULL",
-        "orphans": "DELETE FROM hosts WHERE NOT EXISTS (SELECT 1 FROM tree WHERE host = hosts.id)",
+        "other_event": "DELETE FROM urls WHERE visited = -1",
+        "child": "UPDATE pages SET n = n + 1, host = NULL",
+        "cascade": "DELETE FROM hosts WHERE id > 5",
         "hashed": "UPDATE hashed SET n = n + 1",
     }
     write_jobs(crawl, tmp_path, **statements)
     with crawl.queue() as queue:
-        assert [way_of(queue, name) for name in statements if "in batches" not in way_of(queue, name)] == []
+        ways = [way_of(queue, name) for name in statements]
+    assert [way for way in ways if not way.startswith("It runs in batches")] == []
 
 
 @only(*MYSQL)
@@ -434,7 +334,7 @@ def test_a_comparison_that_the_server_refuses_in_a_write_changes_nothing(crawl, 
     statement = f"UPDATE t SET n = 1 WHERE note = 0 {more}"
     with pytest.raises(sa.exc.DBAPIError, match="1292"):
         execute(crawl, statement)
-    write_jobs(crawl, tmp_path, job=statement)
+    write_jobs(crawl, tmp_path, job=f"-- batches: on\n{statement}")
     assert "incorrect" in crawl.run("job").error.message and counters(crawl) == {0: 3}
 
 

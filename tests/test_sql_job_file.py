@@ -2,15 +2,16 @@
 
 import subprocess
 import sys
-from datetime import UTC
+from datetime import UTC, timedelta
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from config.errors import SettingsError
+from config.jobfiles.options import Options
 from config.jobfiles.sql_file import read_sql_jobs
-from config.jobfiles.sql_script import Parts, TableName, Whole
+from jobs.statements.text import Whole, judge
 from tests.support.processes import ROOT
 
 FAMILIES = ("mysql", "postgresql", "sqlite")
@@ -32,7 +33,11 @@ def read(tmp_path_factory):
 
 
 def summary(file):
-    return [(statement.name, statement.schedule.text, statement.text) for statement in file.statements]
+    return [(script.name, script.schedule.text, *(each.text for each in script.statements)) for script in file.scripts]
+
+
+def form_of(script, family):
+    return judge(script.statements[0], family or "mysql")
 
 
 SAVED_AS = {
@@ -62,13 +67,13 @@ SAVED_AS = {
 def test_a_file_reads_the_same_however_it_is_saved(read, way, family):
     file = read(SAVED_AS[way], family)
     assert summary(file) == [("rescue", "*/5 * * * *", RESCUE), ("prune", "@daily", PRUNE)]
-    assert [statement.form.condition for statement in file.statements] == ["state = 2", "age > 90"]
+    assert [form_of(script, family).condition for script in file.scripts] == ["state = 2", "age > 90"]
     assert file.warnings == ()
 
 
 def test_the_digest_follows_the_statement_alone(read):
     def digest(text):
-        return read(text).statements[1].digest
+        return read(text).scripts[1].digest
 
     assert digest(CLEAN) == digest(SAVED_AS["comments"]) == digest(CLEAN.replace("@daily", "off"))
     assert digest(CLEAN) != digest(CLEAN.replace("90", "91"))
@@ -104,7 +109,11 @@ def test_each_dialect_s_own_quotes_and_comments(read, family, statement):
         (f"-- name: job\n-- schedule: 61 * * * *\n{PRUNE}", 2, "minute"),
         (f"-- name: job\n-- schedule:\n{PRUNE}", 2, "schedule is not valid"),
         (f"{HEAD}{CLEAN}", 1, "no statement follows"),
-        (f"{HEAD}{PRUNE};\n{PRUNE};", 4, "second statement"),
+        (f"{HEAD}{PRUNE};\n-- -- name: old\n-- -- schedule: @daily\n{PRUNE};", 4, "name is commented out"),
+        (f"{HEAD}{PRUNE};\nDELEET FROM log;", 4, "no SQL statement starts with DELEET"),
+        (f"{HEAD}-- timeout: 1h\n-- timeout: 2h\n{PRUNE}", 4, "has this option already"),
+        ("-- name: job\n-- schedule: 30 seconds\nSELECT 1", 2, "`@every 30s`"),
+        pytest.param(HEAD + "SELECT 1;\n" * 1001, 1003, "at most 1000 statements", id="too many"),
         (f"{HEAD}{PRUNE}\n{PRUNE}", 4, "second statement"),
         (f"{HEAD}DELETE FROM log;\nWHERE age > 90;", 4, "semicolon"),
         (f"{HEAD}DELETE FROM log\n-- schedule: @hourly\nWHERE age > 90;", 5, "semicolon"),
@@ -119,21 +128,12 @@ def test_each_dialect_s_own_quotes_and_comments(read, family, statement):
         (HEAD + r"DELETE FROM t WHERE id \% 2 = 0", 3, "backslash"),
         (f'{HEAD}mysql crawl -psecret -e "{PRUNE}"', 3, "shell command"),
         (f'{HEAD}0 5 * * * /usr/bin/psql -c "{PRUNE}"', 3, "shell command"),
-        (f"{HEAD}USE crawl;\n{PRUNE}", 3, "RECRAWL_DATABASE_URL"),
-        (f"{HEAD}BEGIN;\n{PRUNE};\nCOMMIT;", 3, "transactions"),
-        (f"{HEAD}SET @a = 1;\n{PRUNE}", 3, "crontab job"),
+        (f"{HEAD}{PRUNE};\nBEGIN;\n{PRUNE};", 4, "left open"),
+        (f"{HEAD}BEGIN;\nSAVEPOINT s;\n{PRUNE};\nROLLBACK TO s;", 3, "left open"),
+        (f"{HEAD}{PRUNE};\nSELECT 1 \\G", 4, "command of the client"),
         *[
-            (HEAD + statement, 3, "crontab job")
-            for statement in (
-                "TRUNCATE log",
-                "VACUUM",
-                "OPTIMIZE TABLE log",
-                "CALL tidy()",
-                "DROP TABLE log",
-                "CREATE TABLE b AS SELECT 1",
-                "SELECT tidy()",
-                "WITH a AS (SELECT replace(b, 'x', '') FROM t FOR UPDATE) SELECT * FROM a",
-            )
+            (f"{HEAD}{PRUNE};\n{command}\n{PRUNE};", 4, "command of the client")
+            for command in ("\\c crawl", ".backup copy.db", "DELIMITER //", "source tidy.sql")
         ],
     ],
 )
@@ -151,17 +151,47 @@ def test_a_problem_names_its_line_and_its_cause(read, family, text, line, says):
     ("statement", "says"),
     [
         ("DELETE FROM t WHERE a = 1\n--1\nAND b", "needs a space"),
-        (f"/*!40101 SET NAMES utf8 */;\n{PRUNE}", "would run"),
+        (f"SET autocommit = 0;\n{PRUNE};\nCOMMIT;\n{PRUNE}", "line 6: the transaction that starts here is left open"),
+        (f"BEGIN\n{PRUNE};\nCOMMIT;", "line 3: this BEGIN has no END"),
+        (f"CREATE EVENT e ON SCHEDULE EVERY 1 DAY DO BEGIN {PRUNE}; END", "Keep only what follows its DO"),
     ],
 )
-def test_what_only_mysql_would_not_take_for_a_comment(read, statement, says):
+def test_what_only_mysql_would_misread(read, statement, says):
     with pytest.raises(SettingsError, match=says):
         read(HEAD + statement)
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        f"{HEAD}-- timeout: 2h\n-- catch-up: on\n-- batches: off\n-- tables: a, crawl.B\n",
+        f'-- Timeout: 2 hours\n--catch_up = yes\n{HEAD}\n-- batches : OFF  -- it is small\n-- tables: `a`,"b"\n',
+    ],
+)
+def test_options_belong_to_the_name_beside_them(read, header):
+    file = read(f"{CLEAN}{header}{PRUNE}")
+    expected = Options(timeout=timedelta(hours=2), catch_up=True, batches=False, tables=("a", "b"))
+    assert [script.options for script in file.scripts] == [Options(), Options(), expected] and not file.warnings
+
+
+@pytest.mark.parametrize(
+    ("family", "script", "sizes"),
+    [
+        ("postgresql", "SET a = 1; BEGIN; LOCK t; DELETE FROM t; END; DO $$ BEGIN a; b; END $$", [1, 4, 1]),
+        ("mysql", "/*!40101 SET NAMES utf8 */; USE crawl; START TRANSACTION; DELETE FROM t; COMMIT", [1, 1, 3]),
+        ("mysql", "SET autocommit = 0; LOCK TABLES t WRITE; DELETE FROM t; COMMIT; UNLOCK TABLES", [1, 3, 1]),
+        ("mysql", "BEGIN DELETE FROM t; START TRANSACTION; DELETE FROM u; COMMIT; END; SELECT 1", [1, 3, 1]),
+        ("sqlite", "CREATE TEMP TRIGGER a AFTER DELETE ON t BEGIN SELECT CASE WHEN 1 THEN 2 END; END; VACUUM", [1, 1]),
+        ("sqlite", "SAVEPOINT a; SAVEPOINT b; RELEASE b; RELEASE a; BEGIN IMMEDIATE; COMMIT", [4, 2]),
+    ],
+)
+def test_statements_are_grouped_by_transaction(read, family, script, sizes):
+    assert list(map(len, read(HEAD + script, family).scripts[0].blocks)) == sizes
+
+
 def test_every_problem_is_reported_at_once(read):
-    with pytest.raises(SettingsError, match=r"line 2: .*\n.*line 8: .*TRUNCATE"):
-        read(CLEAN.replace("*/5", "x").replace(PRUNE, "TRUNCATE log"))
+    with pytest.raises(SettingsError, match=r"line 2: .*\n.*line 8: .*TRUNKATE"):
+        read(CLEAN.replace("*/5", "x").replace(PRUNE, "TRUNKATE log"))
 
 
 def test_a_file_over_1_mb_is_refused(read):
@@ -175,6 +205,13 @@ def test_a_file_over_1_mb_is_refused(read):
         (f"{HEAD}-- {PRUNE};\n\n{CLEAN}", ["rescue", "prune"], "line 1: this job's statement is commented out"),
         (f"{HEAD}-- timezone: Asia/Tokyo\n{PRUNE}", ["job"], "line 3: `timezone` is only a comment"),
         (f"{HEAD}DELETE FROM t WHERE day < '$(date -I)'", ["job"], "line 3: this string looks as if a shell"),
+        (f"{HEAD}-- timeout: soon\n{PRUNE}", ["job"], "line 3: this is only a comment"),
+        (f"{HEAD}-- tables: the ones that grow\n{PRUNE}", ["job"], "line 3: this is only a comment"),
+        (
+            f"{HEAD}{PRUNE};\n-- batches: off\n\n{CLEAN}",
+            ["job", "rescue", "prune"],
+            "line 4: this is only a comment here",
+        ),
         ("-- nothing yet\n", [], "holds no job"),
     ],
 )
@@ -182,47 +219,36 @@ def test_warnings(read, text, names, says):
     file = read(text)
     [warning] = file.warnings
     assert says in warning
-    assert [statement.name for statement in file.statements] == names
+    assert [script.name for script in file.scripts] == names
 
 
 @pytest.mark.parametrize(
     ("family", "statement", "parts"),
     [
-        ("sqlite", "delete from Log", Parts("DELETE", None, "Log", None, None, (), None, ())),
+        ("sqlite", "delete from Log", (None, "Log", None, None, (), None)),
         (
             "mysql",
             "UPDATE `my db`.`a``b` q SET q.n = IF(a = 1, 2, 3), -- why\n `Set` = ':x%' WHERE u REGEXP 'a' OR b -- end",
-            Parts(
-                "UPDATE",
-                "my db",
-                "a`b",
-                "q",
-                "q.n = IF(a = 1, 2, 3), -- why\n `Set` = ':x%'",
-                ("n", "Set"),
-                "u REGEXP 'a' OR b",
-                (),
-                constant_columns=("Set",),
-            ),
+            ("my db", "a`b", "q", "q.n = IF(a = 1, 2, 3), -- why\n `Set` = ':x%'", ("n", "Set"), "u REGEXP 'a' OR b"),
         ),
         (
             "postgresql",
             'UPDATE Crawl."Job" AS J SET (A, "B") = (1, 2), c[1] = ARRAY[1, 2], d.e = a IS DISTINCT FROM b '
             "WHERE host IN (SELECT host FROM Other.Dead WHERE x)",
-            Parts(
-                "UPDATE",
+            (
                 "crawl",
                 "Job",
                 "j",
                 '(A, "B") = (1, 2), c[1] = ARRAY[1, 2], d.e = a IS DISTINCT FROM b',
                 ("a", "B", "c", "d"),
                 "host IN (SELECT host FROM Other.Dead WHERE x)",
-                (TableName("other", "dead"),),
             ),
         ),
     ],
 )
 def test_the_parts_are_the_user_s_own_text(read, family, statement, parts):
-    assert read(HEAD + statement, family).statements[0].form == parts
+    form = form_of(read(HEAD + statement, family).scripts[0], family)
+    assert (form.schema, form.table, form.alias, form.assignments, form.assigned_columns, form.condition) == parts
 
 
 @pytest.mark.parametrize(
@@ -236,7 +262,8 @@ def test_the_parts_are_the_user_s_own_text(read, family, statement, parts):
     ],
 )
 def test_everyday_conditions_are_batched(read, family, condition):
-    assert read(f"{HEAD}DELETE FROM t WHERE {condition}", family).statements[0].form.condition == condition
+    form = form_of(read(f"{HEAD}DELETE FROM t WHERE {condition}", family).scripts[0], family)
+    assert (form.condition, form.doubts) == (condition, ())
 
 
 @pytest.mark.parametrize(
@@ -248,12 +275,12 @@ def test_everyday_conditions_are_batched(read, family, condition):
         ("postgresql", "UPDATE t SET a = 1 FROM u WHERE t.b = u.b", "joins"),
         ("postgresql", "DELETE FROM t USING u WHERE t.b = u.b", "joins"),
         ("postgresql", "WITH gone AS (DELETE FROM t RETURNING *) SELECT count(*) FROM gone", "WITH"),
-        ("sqlite", "DELETE FROM t WHERE a IN (WITH b AS (SELECT 1) SELECT * FROM b)", "WITH"),
+        ("sqlite", "DELETE FROM t WHERE a IN (WITH b AS (SELECT 1) SELECT * FROM b)", "subquery"),
         ("mysql", "UPDATE t SET a = 1 WHERE b ORDER BY c", "ORDER BY"),
         ("mysql", "DELETE FROM t WHERE b LIMIT 5", "LIMIT"),
         ("mysql", "DELETE FROM t LIMIT 5", "LIMIT"),
-        ("postgresql", "DELETE FROM t WHERE a IN (SELECT a FROM u LIMIT 5)", "LIMIT"),
-        ("postgresql", "DELETE FROM t WHERE a IN (SELECT a FROM u FOR UPDATE)", "locks rows"),
+        ("postgresql", "DELETE FROM t WHERE a IN (SELECT a FROM u LIMIT 5)", "subquery"),
+        ("postgresql", "DELETE FROM t WHERE a IN (SELECT a FROM u FOR UPDATE)", "subquery"),
         ("postgresql", "DELETE FROM t WHERE b RETURNING a", "RETURNING"),
         ("postgresql", "UPDATE ONLY t SET a = 1", "ONLY"),
         ("postgresql", "DELETE FROM ONLY t", "ONLY"),
@@ -264,10 +291,10 @@ def test_everyday_conditions_are_batched(read, family, condition):
         ("mysql", "UPDATE t FORCE INDEX (i) SET a = 1", "index hint"),
         ("sqlite", "DELETE FROM t NOT INDEXED WHERE a", "index hint"),
         ("mysql", "UPDATE /*+ NO_MERGE() */ t SET a = 1", "hint"),
-        ("sqlite", "DELETE FROM t WHERE a < (SELECT avg(a) FROM main.T)", "reads the table that it changes"),
-        ("postgresql", 'UPDATE t SET a = (SELECT max(a) FROM u, "t" x)', "reads the table that it changes"),
-        ("postgresql", "DELETE FROM t WHERE a IN (TABLE t)", "TABLE"),
-        ("sqlite", "DELETE FROM t WHERE a IN t", "understand"),
+        ("sqlite", "DELETE FROM t WHERE a < (SELECT avg(a) FROM main.T)", "subquery"),
+        ("postgresql", 'UPDATE t SET a = (SELECT max(a) FROM u, "t" x)', "subquery"),
+        ("postgresql", "DELETE FROM t WHERE a IN (TABLE t)", "subquery"),
+        ("sqlite", "DELETE FROM t WHERE a IN t", "subquery"),
         ("mysql", "UPDATE t SET a = (@n := @n + 1)", "variable"),
         ("mysql", "DELETE FROM t WHERE RAND() < 0.1", "RAND()"),
         ("mysql", "DELETE FROM t WHERE MATCH (a) AGAINST ('x')", "MATCH()"),
@@ -287,9 +314,10 @@ def test_everyday_conditions_are_batched(read, family, condition):
     ],
 )
 def test_when_in_doubt_it_runs_whole(read, family, statement, reason):
-    [job] = read(HEAD + statement, family).statements
-    assert isinstance(job.form, Whole) and reason in job.form.reason, job.form
-    assert job.text == statement
+    [script] = read(HEAD + statement, family).scripts
+    form = form_of(script, family)
+    assert reason in (form if isinstance(form, Whole) else form.doubts[0]).reason, form
+    assert script.statements[0].text == statement
 
 
 SCRAPS = [*"UPDATE DELETE FROM SET WHERE t a = 1 ( ) , . ; ' \" ` -- # /* */ /*! /*+ {# $$ \\ [ ] 0x 1e @ WITH".split()]  # noqa: SIM905
@@ -308,9 +336,11 @@ def test_any_text_is_read_or_refused_in_plain_words(read, opening, scraps, famil
     except SettingsError as error:
         assert ", line " in str(error)
     else:
-        assert all(statement.text in text for statement in file.statements)
+        assert all(
+            form_of(script, family) and each.text in text for script in file.scripts for each in script.statements
+        )
 
 
 def test_sqlglot_is_imported_only_when_a_file_is_read():
-    code = "import sys, config.sql_jobs, config.sql_statement; sys.exit('sqlglot' in sys.modules)"
+    code = "import sys, config.loading, jobs.catalog; sys.exit('sqlglot' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -98,21 +98,6 @@ def test_two_row_transactions_in_descending_order_at_the_cursor(crawl, tmp_path,
     assert dict(crawl.sql("SELECT id, n FROM t")) == others | dict.fromkeys(written, 5)
 
 
-@on_servers
-@pytest.mark.parametrize(
-    "statement",
-    ["DELETE FROM t WHERE id IN (SELECT id FROM u WHERE n = 0)", "UPDATE t SET n = (SELECT SUM(n) + 1 FROM u)"],
-)
-def test_a_subquery_does_not_wait_for_the_rows_that_it_reads(crawl, tmp_path, statement):
-    create_counters(crawl, 50)
-    create_counters(crawl, 50, "u")
-    write_jobs(crawl, tmp_path, job=statement)
-    with crawl.engine.begin() as crawler:
-        crawler.exec_driver_sql("UPDATE u SET n = 1 WHERE id = 7")
-        result = crawl.run("job")
-    assert (result.error, result.counts.rows_affected) == (None, 50)
-
-
 @only("mariadb", "postgres")
 @pytest.mark.parametrize("connections", [None, 2])
 def test_a_long_job_delays_no_other(crawl, tmp_path, connections):

@@ -122,16 +122,6 @@ def test_a_view_needs_no_grant_on_the_table_behind_it(crawl, tmp_path):
     assert counters(crawl) == {1: 5}
 
 
-@only("mysql", "mariadb")
-def test_planning_keeps_nothing_that_a_function_wrote(crawl, tmp_path):
-    create_counters(crawl, 5)
-    create_counters(crawl, 1, "calls")
-    crawl.sql("CREATE FUNCTION f() RETURNS INT DETERMINISTIC BEGIN UPDATE calls SET n = n + 1; RETURN 1; END")
-    write_jobs(crawl, tmp_path, job="DELETE FROM t WHERE id = f()")
-    crawl.cli("run", "job", "--dry-run")
-    assert (counters(crawl, "calls"), counters(crawl)) == ({0: 1}, {0: 5})
-
-
 def test_the_user_s_text_is_only_text(crawl, tmp_path):
     note = "5% :id %s %(x)s ? {0} $1; -- é"
     create_counters(crawl, 4)
@@ -139,7 +129,7 @@ def test_the_user_s_text_is_only_text(crawl, tmp_path):
     whole = f"UPDATE t {change}\nOR id > (SELECT top FROM (SELECT MAX(id) AS top FROM t) AS x)"
     write_jobs(crawl, tmp_path, job=f"UPDATE t {change}", whole=whole)
     with crawl.queue() as queue:
-        assert "in batches" in way_of(queue) and "whole" in way_of(queue, "whole")
+        assert "It runs in batches" in way_of(queue) and "whole" in way_of(queue, "whole")
         assert [run_on(queue, name).counts.rows_affected for name in ("job", "whole")] == [2, 2]
     assert crawl.sql("SELECT n, note FROM t ORDER BY id") == [(2, note), (0, None)] * 2
 
@@ -158,7 +148,7 @@ def test_names_are_resolved_as_the_server_does(crawl, tmp_path):
     write_jobs(crawl, tmp_path, **statements)
     with crawl.queue() as queue:
         for name in statements:
-            assert "in batches" in way_of(queue, name)
+            assert "It runs in batches" in way_of(queue, name)
             assert run_on(queue, name).counts.rows_affected == 1
     assert crawl.sql("SELECT id, n FROM t ORDER BY id") == crawl.sql(f"SELECT * FROM {odd}") == [(1, 0), (2, 1)]
 
@@ -220,7 +210,7 @@ def test_the_example_file(crawl):
     crawl.settings |= {"sql_jobs": folder / f"{family}.sql", "reset_schedule": "off"}
     with crawl.queue() as queue:
         for name in ("rescue", "retry", "refresh", "prune"):
-            assert "in batches" in way_of(queue, name)
+            assert "It runs in batches" in way_of(queue, name)
             assert run_on(queue, name).counts.rows_affected == 1
     pending = crawl.sql("SELECT url, attempts FROM crawl_queue WHERE status = 'pending' ORDER BY id")
     assert pending == [("stuck", 0), ("due", 2), ("old", 0)]

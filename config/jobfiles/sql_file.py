@@ -31,6 +31,6 @@ def read_sql_jobs(path: Path, zone: tzinfo, family: Family | None, taken_names: 
     if reading.problems:
         raise SettingsError("\n".join(described(reading.problems)))
     warnings = described(reading.warnings)
-    if not reading.statements:
+    if not reading.scripts:
         warnings.append(f"RECRAWL_SQL_JOBS: {path} holds no job.")
-    return SqlJobFile(tuple(reading.statements), tuple(warnings))
+    return SqlJobFile(tuple(reading.scripts), tuple(warnings))

@@ -1,38 +1,43 @@
-"""What cannot be an SQL job, and the slips that come with text pasted from a crontab or a word processor."""
+"""What cannot be part of an SQL job, and the slips that come with text pasted from a crontab or a word processor."""
 
 import re
 import unicodedata
 
-from config.jobfiles.sql_script import Family, LineError
-from config.jobfiles.sql_tokens import Piece
+from config.jobfiles.sql_script import Family, LineError, Statement
+from config.jobfiles.sql_tokens import Piece, outermost
 from config.textfile import is_utf8
-from jobs.statements.text import outermost
 
 WRITING_VERBS = ("UPDATE", "DELETE", "INSERT", "REPLACE", "MERGE")
-_USE_CRONTAB = "SQL that needs it can run as a crontab job: see RECRAWL_CRONTAB."
-_OTHER_SQL = "Other SQL can run as a crontab job: see RECRAWL_CRONTAB."
+_OTHER_VERBS = """
+    ABORT ALTER ANALYSE ANALYZE ATTACH BEGIN CACHE CALL CHECK CHECKPOINT CHECKSUM CLOSE CLUSTER COMMENT COMMIT COPY
+    CREATE DEALLOCATE DECLARE DESC DESCRIBE DETACH DISCARD DO DROP END EXECUTE EXPLAIN FETCH FLUSH GRANT IMPORT KILL
+    LOAD LOCK MOVE NOTIFY OPTIMIZE PRAGMA PREPARE PURGE REASSIGN REFRESH REINDEX RELEASE RENAME REPAIR RESET REVOKE
+    ROLLBACK SAVEPOINT SELECT SET SHOW START STOP TABLE TRUNCATE UNLOCK VACUUM VALUES
+"""
+_VERBS = frozenset([*WRITING_VERBS, *_OTHER_VERBS.split()])
 _CLIENTS = ("MYSQL", "MARIADB", "PSQL", "SQLITE3")
-_TRANSACTION_WORDS = ("BEGIN", "START", "COMMIT", "END", "ROLLBACK", "SAVEPOINT", "RELEASE", "LOCK", "UNLOCK")
+_CLIENT_COMMANDS = (".", "DELIMITER", "SOURCE", "SYSTEM", "TEE", "CHARSET", "CONNECT", "EXIT", "QUIT")
+_ONLY_THE_CLIENT = "Remove it, or keep this job as a crontab line that calls the client: see RECRAWL_CRONTAB."
 # Invisible characters, and the dashes and curly quotes that word processors put in place of plain ones.
 _LOOK_ALIKES = ("Cf", "Cc", "Pd", "Pi", "Pf")
 
 
-def check_statement(pieces: list[Piece], family: Family) -> None:
-    """Raises LineError unless the pieces are one statement that changes rows."""
-    tokens = [piece for piece in pieces if not piece.is_comment]
-    for piece in pieces:
+def check_statement(statement: Statement, family: Family, *, is_program: bool) -> None:
+    """Raises LineError for what no server would take, or would take for something else than was meant."""
+    for piece in statement.pieces:
         _check_characters(piece, family)
-    if pieces[0].is_comment:
-        raise LineError(pieces[0].line, "the server would run the text of this /*! comment. Remove the comment.")
-    _check_verb(tokens)
-    _check_brackets(tokens)
-    _check_for_a_second_verb(tokens)
+    if not (tokens := statement.tokens):
+        return
+    if not is_program:
+        _check_verb(statement, family)
     _check_backslashes(tokens)
+    _check_brackets(tokens)
+    _check_for_a_missing_semicolon(tokens)
 
 
-def doubts(pieces: list[Piece]) -> list[LineError]:
+def doubts(statement: Statement) -> list[LineError]:
     """What is valid SQL, but probably not what was meant."""
-    for piece in pieces:
+    for piece in statement.pieces:
         if piece.text.startswith(("'", '"')) and re.search(r"\$\([a-z]|\$\{?[A-Z][A-Z_]+|`date ", piece.text):
             advice = "this string looks as if a shell should fill it in, but it is sent as it stands. Use SQL instead."
             return [LineError(piece.line, advice)]
@@ -52,26 +57,28 @@ def _check_characters(piece: Piece, family: Family) -> None:
             raise LineError(piece.line, f"the character {described} is not SQL. Retype it in a plain text editor.")
 
 
-def _check_verb(tokens: list[Piece]) -> None:
-    verb = tokens[0].word.split()[0]
-    if verb in WRITING_VERBS or (verb == "WITH" and any(_is_writing_verb(tokens, n) for n in range(1, len(tokens)))):
+def _check_verb(statement: Statement, family: Family) -> None:
+    verb, words = statement.verb, statement.words
+    if verb == "COPY" and {"STDIN", "STDOUT"} & set(words):
+        problem = f"this COPY exchanges its data with psql. {_ONLY_THE_CLIENT}"
+    elif verb == "CREATE" and "EVENT" in words[:12] and "SCHEDULE" in words:
+        problem = "this would create an event at each run. Keep only what follows its DO."
+    elif verb in _VERBS or (verb == "USE" and family == "mysql"):
         return
-    if any(token.word in _CLIENTS for token in tokens[:20]):
-        problem = "this is a shell command. Keep only the SQL statement, without the program and the quotes around it."
-    elif verb in ("USE", "\\"):
-        problem = "RECRAWL_DATABASE_URL chooses the database, and a client's own commands do not work. Remove this."
-    elif verb in _TRANSACTION_WORDS:
-        problem = f"recrawl handles transactions and locks itself, so remove {verb}. {_USE_CRONTAB}"
-    elif verb == "SET":
-        problem = f"a job is one statement, so it cannot start with SET. Remove that. {_USE_CRONTAB}"
+    elif any(word in _CLIENTS for word in words[:20]):
+        problem = "this is a shell command. Keep only the SQL, without the program and the quotes around it."
+    elif verb in ("\\", *_CLIENT_COMMANDS):
+        problem = f"this is a command of the client program, and not SQL. {_ONLY_THE_CLIENT}"
+    elif verb == "USE":
+        problem = "RECRAWL_DATABASE_URL chooses the database. Remove this."
     elif verb in ("WHERE", "AND", "OR", "LIMIT", "ORDER"):
         problem = f"{verb} is cut off from its statement. Remove the semicolon or the header line before it."
     elif verb == "#":
         problem = "`#` does not start a comment in this database. Use `--`."
     else:
-        found = f"not with {verb[:20]}" if verb.isalpha() else "and this does not"
-        problem = f"an SQL job starts with UPDATE, DELETE, INSERT, REPLACE or MERGE, {found}. {_OTHER_SQL}"
-    raise LineError(tokens[0].line, problem)
+        found = verb[:20] if verb.isalpha() else "this"
+        problem = f"no SQL statement starts with {found}. Correct it, or remove the semicolon before it."
+    raise LineError(statement.line, problem)
 
 
 def _is_writing_verb(tokens: list[Piece], index: int) -> bool:
@@ -95,23 +102,21 @@ def _check_brackets(tokens: list[Piece]) -> None:
         raise LineError(opened[-1].line, "a bracket that opens here is never closed. Close it.")
 
 
-def _check_for_a_second_verb(tokens: list[Piece]) -> None:
+def _check_for_a_missing_semicolon(tokens: list[Piece]) -> None:
     if tokens[0].word not in ("UPDATE", "DELETE"):
         return
     for index in outermost(tokens)[1:]:
         if tokens[index].word in ("UPDATE", "DELETE", "INSERT") and _is_writing_verb(tokens, index):
-            raise second_statement(tokens[index])
-
-
-def second_statement(first_piece: Piece) -> LineError:
-    advice = "Give it its own `-- name:` and `-- schedule:` lines."
-    return LineError(first_piece.line, f"a second statement starts here, but a job is one statement. {advice}")
+            raise LineError(
+                tokens[index].line, "a second statement starts here. End the one before it with a semicolon."
+            )
 
 
 def _check_backslashes(tokens: list[Piece]) -> None:
     for token in tokens:
         if token.text == "\\":
-            raise LineError(token.line, "SQL has no backslash outside strings. Remove what cron or the shell needed.")
+            advice = "Remove what cron or the shell needed, and any command of the client, such as \\G."
+            raise LineError(token.line, f"SQL has no backslash outside strings. {advice}")
     # Cron turns `\%` into `%`, while SQL reads it as a literal percent sign. One bare `%` shows that cron is not meant.
     with_percent = [token for token in tokens if "%" in token.text]
     if with_percent and not any(re.search(r"(?<!\\)%", token.text) for token in with_percent):

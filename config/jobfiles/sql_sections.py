@@ -1,24 +1,22 @@
-"""Finds the jobs in a file: each is a `-- name:` line, a `-- schedule:` line and one statement."""
+"""Finds the jobs in a file: each is a `-- name:` line, a `-- schedule:` line, perhaps options, and a script."""
 
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import tzinfo
-from itertools import groupby
 
-from config.jobfiles.sql_refusals import WRITING_VERBS, check_statement, doubts, second_statement
-from config.jobfiles.sql_script import Family, LineError, SqlStatement
+from config.jobfiles.options import Options, parse_option
+from config.jobfiles.sql_blocks import is_sql, read_blocks
+from config.jobfiles.sql_refusals import WRITING_VERBS, doubts
+from config.jobfiles.sql_script import Family, LineError, Script
 from config.jobfiles.sql_tokens import Piece, split
 from config.schedule import Schedule
 from config.textfile import split_lines, unquote
-from jobs.statements.text import judge
 
 _HEADER = re.compile(r"(?:--+|#)\s*(name|schedule)\s*[:\uff1a](.*)", re.IGNORECASE)
-_UNSUPPORTED_HEADER = re.compile(
-    r"--+\s*(time[ _-]?zone|tz|cron_tz|enabled|disabled|timeout|database|batch[ _-]?size)\s*[:=]", re.IGNORECASE
-)
-_COMMENTED_STATEMENT = re.compile(rf"[-#/*\s]*({'|'.join(WRITING_VERBS)}|WITH)\b", re.IGNORECASE)
+_DISABLED_HEADER = re.compile(r"(?:--+|#)\s*(?:--+|#)\s*name\s*:", re.IGNORECASE)
+_COMMENTED_STATEMENT = re.compile(rf"[-#/*\s]*({'|'.join(WRITING_VERBS)}|WITH|SELECT|CALL|VACUUM)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Header:
 
 @dataclass
 class Section:
-    """The header lines of one job, and all that follows them up to the next job."""
+    """The header lines of one job, the comments just above them, and all that follows up to the next job."""
 
     headers: dict[str, Header] = field(default_factory=dict)
     pieces: list[Piece] = field(default_factory=list)
@@ -38,7 +36,7 @@ class Section:
 
 @dataclass
 class Reading:
-    statements: list[SqlStatement] = field(default_factory=list)
+    scripts: list[Script] = field(default_factory=list)
     problems: list[LineError] = field(default_factory=list)
     warnings: list[LineError] = field(default_factory=list)
 
@@ -64,23 +62,29 @@ def _with_plain_spaces(text: str, pieces: list[Piece]) -> str:
     return "".join(chunks)
 
 
-def _is_sql(piece: Piece, family: Family) -> bool:
-    return not piece.is_comment or (family == "mysql" and piece.is_executable_comment)
-
-
 def _sections(pieces: list[Piece], family: Family) -> list[Section]:
     sections = [Section()]
+    own_lines: list[Piece] = []  # the comments that stand on lines of their own, with no empty line after them
     for previous, piece in zip([None, *pieces], pieces, strict=False):
-        starts_line = previous is None or previous.line + previous.text.count("\n") < piece.line
-        if piece.is_comment and starts_line and (header := _HEADER.match(piece.text)):
+        lines_on = piece.line - previous.line - previous.text.count("\n") if previous else 2
+        is_own_line = piece.is_comment and lines_on > 0 and not is_sql(piece, family)
+        if lines_on > 1 or not is_own_line:
+            own_lines = []
+        if is_own_line and (header := _HEADER.match(piece.text)):
             key = header[1].casefold()
-            if sections[-1].has_sql or key in sections[-1].headers:
-                sections.append(Section())
+            if sections[-1].has_sql or key in sections[-1].headers or not sections[-1].headers:
+                del sections[-1].pieces[len(sections[-1].pieces) - len(own_lines) :]
+                sections.append(Section(pieces=own_lines))
             value = re.split(r"\s(?:--|#)", header[2], maxsplit=1)[0]
             sections[-1].headers[key] = Header(unquote(value.strip()), piece.line)
+            own_lines = []
         else:
             sections[-1].pieces.append(piece)
-            sections[-1].has_sql |= _is_sql(piece, family) and piece.text != ";"
+            sections[-1].has_sql |= is_sql(piece, family) and piece.text != ";"
+            if is_own_line and not _COMMENTED_STATEMENT.match(piece.text):
+                own_lines.append(piece)
+            else:
+                own_lines = []
     return [section for section in sections if section.headers or section.has_sql]
 
 
@@ -95,26 +99,24 @@ class _Reader:
         if not section.has_sql:
             self._note_missing_statement(section)
             return
-        statements = self._statements(section)
-        first_line = statements[0][0].line
+        sql_lines = [piece.line for piece in section.pieces if is_sql(piece, self._family) and piece.text != ";"]
         problems_before = len(self.reading.problems)
-        for pieces in statements:
-            with self._noting_problems():
-                check_statement(pieces, self._family)
-        if len(self.reading.problems) == problems_before and statements[1:]:
-            self.reading.problems.append(second_statement(statements[1][0]))
         with self._noting_problems():
-            name = self._name(section, first_line)
+            _refuse_disabled_headers(section, sql_lines)
+            blocks = read_blocks(section.pieces, self._source, self._family)
+            if not blocks:
+                raise LineError(sql_lines[0], "there is no statement between this BEGIN and its END. Add one.")
+        with self._noting_problems():
+            options = self._options(section, sql_lines[0])
+        with self._noting_problems():
+            name = self._name(section, sql_lines[0])
         if "name" in section.headers:
             with self._noting_problems():
                 schedule = self._schedule(section)
-        if len(self.reading.problems) > problems_before:
-            return
-        [pieces] = statements
-        text = self._source[pieces[0].start : pieces[-1].end]
-        form = judge(pieces, self._source, self._family)
-        self.reading.statements.append(SqlStatement(name, first_line, schedule, text, form))
-        self.reading.warnings += doubts(pieces) + _ignored_headers(section)
+        if len(self.reading.problems) == problems_before:
+            script = Script(name=name, schedule=schedule, options=options, blocks=blocks)
+            self.reading.scripts.append(script)
+            self.reading.warnings += [doubt for statement in script.statements for doubt in doubts(statement)]
 
     @contextmanager
     def _noting_problems(self) -> Iterator[None]:
@@ -123,15 +125,21 @@ class _Reader:
         except LineError as problem:
             self.reading.problems.append(problem)
 
-    def _statements(self, section: Section) -> list[list[Piece]]:
-        """The pieces between semicolons, without the comments at either end."""
-        statements = []
-        for is_semicolon, group in groupby(section.pieces, lambda piece: piece.text == ";"):
-            pieces = list(group)
-            sql = [index for index, piece in enumerate(pieces) if _is_sql(piece, self._family)]
-            if sql and not is_semicolon:
-                statements.append(pieces[sql[0] : sql[-1] + 1])
-        return statements
+    def _options(self, section: Section, first_line_of_sql: int) -> Options:
+        options = Options()
+        for comment in (piece for piece in section.pieces if piece.is_comment):
+            try:
+                if not (option := parse_option(comment.text)):
+                    continue
+                if comment.line >= first_line_of_sql:
+                    raise ValueError("this is only a comment here. To make it an option, put it beside `-- name:`.")
+            except ValueError as error:
+                self.reading.warnings.append(LineError(comment.line, str(error)))
+                continue
+            if getattr(options, option.field) not in (None, option.value):
+                raise LineError(comment.line, "this job has this option already, with another value. Keep one.")
+            options = replace(options, **{option.field: option.value})  # type: ignore[arg-type]
+        return options
 
     def _note_missing_statement(self, section: Section) -> None:
         line = min(header.line for header in section.headers.values())
@@ -166,9 +174,9 @@ class _Reader:
             raise LineError(header.line, f"the schedule is not valid: {error}") from None
 
 
-def _ignored_headers(section: Section) -> list[LineError]:
-    return [
-        LineError(piece.line, f"`{match[1]}` is only a comment here. A job has a name and a schedule, and no more.")
-        for piece in section.pieces
-        if (match := _UNSUPPORTED_HEADER.match(piece.text))
-    ]
+def _refuse_disabled_headers(section: Section, sql_lines: list[int]) -> None:
+    """The statement under such a line would become part of the job above it."""
+    for piece in section.pieces:
+        if sql_lines[0] < piece.line < sql_lines[-1] and _DISABLED_HEADER.match(piece.text):
+            advice = "Comment its SQL out too, or give it `-- schedule: off`."
+            raise LineError(piece.line, f"this job's name is commented out, but its SQL is not. {advice}")

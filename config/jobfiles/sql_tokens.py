@@ -35,8 +35,11 @@ class Piece:
 
     @property
     def word(self) -> str:
-        """The text in upper case. Strings and quoted names keep their quotes, so they never equal a keyword."""
-        return self.text.upper()
+        """The text in upper case. Strings and quoted names keep their quotes, so they never equal a keyword.
+
+        Some pairs of words, such as ORDER BY, are one token.
+        """
+        return " ".join(self.text.upper().split())
 
     @property
     def is_comment(self) -> bool:
@@ -54,6 +57,17 @@ class Piece:
     def is_executable_comment(self) -> bool:
         """MySQL and MariaDB run what such a comment holds."""
         return self.text.startswith(("/*!", "/*M!"))
+
+
+def outermost(tokens: list[Piece]) -> list[int]:
+    """The indexes of the tokens that are outside all brackets."""
+    indexes, depth = [], 0
+    for index, token in enumerate(tokens):
+        depth += token.text in ("(", "[")
+        if depth == 0:
+            indexes.append(index)
+        depth -= token.text in (")", "]")
+    return indexes
 
 
 def dialect_of(family: Family) -> Dialect:

@@ -9,8 +9,8 @@ from config.settings import variable
 from jobs.admin.queue_state import readable_state
 from jobs.assembly import Assembly
 from jobs.settings_drift import Difference, differences
-from jobs.state.daemons import DAEMONS, DaemonRecord, live_daemons
-from jobs.state.migrate import stored_revision
+from jobs.state.daemons import DaemonRecord, live_daemons
+from jobs.state.migrate import REVISIONS, stored_revision
 
 REMEDY = "Give this command the daemon's settings, for example with --env-file. If you edited them, restart the daemon."
 _LONGEST_VALUE = 60
@@ -29,14 +29,12 @@ class Drift:
 
 
 def can_see_daemons(parts: Assembly) -> bool:
-    """Whether daemons have a table in which to say that they are alive. Those of version 0.1.0 have none."""
-    return parts.settings.has_database and parts.settings.state_enabled and readable_state(parts).has(DAEMONS)
+    """Whether daemons have a table in which to say that they are alive."""
+    return parts.settings.has_database and parts.settings.state_enabled
 
 
 def read_daemons(parts: Assembly) -> list[DaemonRecord]:
-    if not (parts.settings.has_database and parts.settings.state_enabled):
-        return []
-    if stored_revision(parts.database, parts.store.schema) is None:  # no need to build empty tables in memory
+    if not can_see_daemons(parts) or stored_revision(parts.database, parts.store.schema) != REVISIONS[-1]:
         return []
     state = readable_state(parts)
     with state.database.connect() as conn:

@@ -3,7 +3,6 @@
 from jobs.assembly import Assembly
 from jobs.db.table import split_name
 from jobs.errors import MappingError
-from jobs.state.migrate import stored_revision
 from jobs.state.tables import State
 
 
@@ -12,6 +11,4 @@ def readable_state(parts: Assembly) -> State:
     try:
         return parts.store.for_reading()
     except MappingError:
-        schema, (_, name) = parts.store.schema, split_name(parts.settings.urls_table, None)
-        revision = stored_revision(parts.database, schema)
-        return State(parts.database, schema, name, revision) if revision else parts.store.scratch()
+        return parts.store.for_reading(split_name(parts.settings.urls_table, None)[1])

@@ -6,7 +6,7 @@ import structlog
 from jobs.assembly import Assembly
 from jobs.crawl.cooldowns import default_table
 from jobs.errors import LoginRefused, Unreachable
-from jobs.state.migrate import REVISIONS, VERSION_TABLE, migration_sql, stored_revision
+from jobs.state.migrate import VERSION_TABLE, migration_sql, stored_revision
 from jobs.state.tables import State
 
 log = structlog.get_logger()
@@ -44,7 +44,7 @@ def setup_sql(parts: Assembly) -> str:
     script += migration_sql(database, schema, start)
     if database.url.family != "sqlite":
         tables = [
-            *State(database, schema, "", REVISIONS[-1]).metadata.tables.values(),
+            *State(database, schema, "").metadata.tables.values(),
             sa.table(VERSION_TABLE, schema=schema),
         ]
         script += "-- The daemon's account needs:\n"

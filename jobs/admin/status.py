@@ -12,7 +12,7 @@ from jobs.admin.url_counts import UrlCounts, count_urls
 from jobs.assembly import Assembly
 from jobs.errors import Denied, MappingError
 from jobs.result import Counts, Outcomes, RunResult
-from jobs.run.health import Problem, find_problems
+from jobs.run.health import Problem, find_problems, waiting_for
 from jobs.run.job import DatabaseJob, Job
 from jobs.run.overview import Overview, read_overview
 from jobs.state.daemons import DaemonRecord
@@ -34,6 +34,7 @@ class JobStatus:
     last_success_at: datetime | None
     overdue: timedelta
     running_on: str | None
+    waiting_for: str | None  # the job that is running while this one waits its turn
     is_paused: bool
     paused_until: datetime | None  # None for a pause that lasts until it is resumed
     changes_rows: bool
@@ -62,7 +63,7 @@ class Status:
 def read_status(parts: Assembly, jobs: Sequence[Job], now: datetime) -> Status:
     settings = parts.settings
     if not settings.has_database:
-        return Status(jobs=[_job_status(job, Overview(), None, now) for job in jobs])
+        return Status(jobs=[_job_status(job, jobs, Overview(), None, now) for job in jobs])
     status, errors = _from_our_tables(parts, jobs, now), list[RecrawlError]()
 
     def unless_unreadable(read: Callable[[], T], *, is_needed: bool = True) -> T | None:
@@ -89,7 +90,7 @@ def _from_our_tables(parts: Assembly, jobs: Sequence[Job], now: datetime) -> Sta
         past_resets = [run for name in resets for run in recent_runs(state, conn, job=name, limit=_RESETS_SEARCHED)]
         hosts_down = count_down(state, conn) if parts.settings.tracks_retries else None
     return Status(
-        jobs=[_job_status(job, overview, next(iter(last_runs[job.name]), None), now) for job in jobs],
+        jobs=[_job_status(job, jobs, overview, next(iter(last_runs[job.name]), None), now) for job in jobs],
         daemons=overview.daemons,
         knows_daemons=can_see_daemons(parts),
         problems=[*find_problems(jobs, overview, now), *_failing_elsewhere(jobs, overview, now)],
@@ -99,7 +100,9 @@ def _from_our_tables(parts: Assembly, jobs: Sequence[Job], now: datetime) -> Sta
     )
 
 
-def _job_status(job: Job, overview: Overview, last_run: RunResult | None, now: datetime) -> JobStatus:
+def _job_status(
+    job: Job, jobs: Sequence[Job], overview: Overview, last_run: RunResult | None, now: datetime
+) -> JobStatus:
     stored, holder = overview.jobs.get(job.name, JobState()), overview.running.get(job.name)
     has_an_end = stored.is_paused(now) and stored.paused_until != UNTIL_RESUMED
     return JobStatus(
@@ -110,6 +113,7 @@ def _job_status(job: Job, overview: Overview, last_run: RunResult | None, now: d
         last_success_at=stored.last_success_at,
         overdue=stored.overdue(job.schedule, now) if stored.schedule == job.schedule.identity else timedelta(),
         running_on=holder.instance if holder else None,
+        waiting_for=ahead.job if (ahead := waiting_for(job, jobs, overview, now)) else None,
         is_paused=stored.is_paused(now),
         paused_until=stored.paused_until if has_an_end else None,
         changes_rows=isinstance(job, DatabaseJob),

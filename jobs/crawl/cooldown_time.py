@@ -122,8 +122,10 @@ class CooldownTime:
         return EPOCH + timedelta(seconds=min(seconds, FOR_EVER.timestamp()))
 
     def _from_text(self, stored: str) -> datetime | str:
-        if not stored or stored.startswith("0000-00-00"):
+        if not stored or stored.startswith("0000-00-00") or stored == "-infinity" or stored.endswith(" BC"):
             return EPOCH
+        if stored == "infinity" or re.match("[0-9]{5,6}-[0-9]{2}-", stored):  # as PostgreSQL writes them
+            return FOR_EVER
         try:  # Sequelize puts a space before the offset. A run of digits would pass as a compact ISO date.
             text = re.sub(" (UTC|GMT)$", "Z", _GO_ZONE_NAME.sub("", stored.strip()))
             return datetime.fromisoformat(re.sub(" (?=[-+Z])", "", text)) if text[4:5] == "-" else stored

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import TypeAlias
 
@@ -28,6 +27,7 @@ _SAMPLE_ROWS = 50_000
 class Statuses:
     def __init__(self, table: Table, column: Column, settings: UrlTableSettings) -> None:
         self._table, self.column, self._visited_text = table, column, settings.urls_status_visited
+        self._settings_given = settings.model_fields_set
         self.pending = _bind(table, column, settings.urls_status_pending, "urls_status_pending")
         self.skipped = tuple(_bind(table, column, text, "urls_status_skipped") for text in settings.urls_status_skipped)
         if _folded(self.pending) in map(_folded, self.skipped):
@@ -35,8 +35,11 @@ class Statuses:
         self._labels = dict.fromkeys(self.skipped, "urls_status_skipped") | {self.pending: "urls_status_pending"}
         # The plain reset does not need the finished value, so a default that does not fit the column is no error.
         self._visited: tuple[Status, ...] = ()
-        with suppress(*(() if "urls_status_visited" in settings.model_fields_set else (MappingError,))):
+        try:
             self._visited = (self._bind_visited(),)
+        except MappingError:
+            if "urls_status_visited" in self._settings_given:
+                raise
         self.is_pending, self.is_skipped = self._among([self.pending]), self._among(self.skipped)
         self.is_visited, self.knows_visited = self._among(self._visited), bool(self._visited)
 
@@ -46,8 +49,22 @@ class Statuses:
         self._labels[visited] = "urls_status_visited"
         return visited
 
-    def refuse_misspellings(self) -> None:
-        """A text column can hold any label, so compare with those that it does hold."""
+    def refuse_unfit_defaults(self) -> None:
+        """The default statuses are numbers. A column that holds only words needs the crawler's own."""
+        for text, setting, remedy in self._suspects():
+            if setting not in self._settings_given:
+                raise MappingError(
+                    f"{variable(setting)}: it is not set, and no row has `{text}` in `{self.column.name}`. {remedy}"
+                )
+
+    def doubts(self) -> Iterator[str]:
+        """A label that no row has may be a slip, or may just have run out. Only a person can tell."""
+        for text, setting, remedy in self._suspects():
+            yield f"{variable(setting)}: no row has `{text}` in `{self.column.name}`. {remedy}"
+        yield from self._doubts_from_the_default()
+
+    def _suspects(self) -> Iterator[tuple[str, str, str]]:
+        """Each label that looks wrong beside those that a text column holds, with its setting and a suggestion."""
         if isinstance(self._table.type_of(self.column), sa.Enum | sa.Integer | sa.Numeric | sa.Boolean | mysql.BIT):
             return
         held = [label for label in self._sample if isinstance(label, str)]
@@ -62,11 +79,9 @@ class Statuses:
                 near = nearest(text, others, cutoff=0.8)
                 suspect = near is not None and re.sub("[0-9]", "", near) != re.sub("[0-9]", "", text)
             if suspect and not self._any_row_has(value):
-                raise MappingError(
-                    f"{variable(setting)}: no row has `{text}` in `{self.column.name}`. {suggest(text, held)}"
-                )
+                yield text, setting, suggest(text, held)
 
-    def doubts(self) -> Iterator[str]:
+    def _doubts_from_the_default(self) -> Iterator[str]:
         """New rows are pending, so the column's default is most likely the value that the crawler looks for."""
         match = _LITERAL_DEFAULT.fullmatch(self._table.info[self.column.name]["default"] or "")
         if not match:

@@ -72,7 +72,7 @@ class UrlTable:
     def verify(self) -> None:
         """The checks of the mapping that need the server's opinion."""
         verify_release(self.table, self.status, self._settings)
-        self.statuses.refuse_misspellings()
+        self.statuses.refuse_unfit_defaults()
 
     def doubts(self) -> Iterator[str]:
         """Settings that may be right, but probably are not."""

@@ -5,7 +5,7 @@ Names are case-folded and have no schema. Two tables may thus be taken for one, 
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -35,13 +35,15 @@ class ForeignKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Catalogue:
-    tables: frozenset[str]  # the views too
-    without_transactions: frozenset[str]
-    views: Mapping[str, str]  # text that names what each reads; empty if this account may not see it
-    triggers: tuple[Trigger, ...]
-    foreign_keys: tuple[ForeignKey, ...]
-    heirs: tuple[tuple[str, str], ...]  # a table, and a partition of it or a table that inherits from it
-    functions: frozenset[str]  # functions and operators that are not the server's own, and so may use any table
+    tables: frozenset[str] = frozenset()  # the views too
+    without_transactions: frozenset[str] = frozenset()
+    views: Mapping[str, str] = field(
+        default_factory=dict
+    )  # text that names what each reads; empty if this account may not see it
+    triggers: tuple[Trigger, ...] = ()
+    foreign_keys: tuple[ForeignKey, ...] = ()
+    heirs: tuple[tuple[str, str], ...] = ()  # a table, and a partition of it or a table that inherits from it
+    functions: frozenset[str] = frozenset()  # with the operators, and without the server's own
 
     def with_relatives(self, table: str) -> set[str]:
         """The table, and those that hold some of the same rows."""
@@ -150,7 +152,7 @@ def read_catalogue(database: Database, words: Collection[str] = ()) -> Catalogue
         with database.connect() as conn:
             return _read(conn, _QUERIES[database.url.family], _schemas(conn, words))
 
-    return retry_on_lock(read)
+    return retry_on_lock(read, database.timeout)
 
 
 def may_hide_triggers(conn: sa.Connection, table: Table) -> bool:
@@ -159,10 +161,7 @@ def may_hide_triggers(conn: sa.Connection, table: Table) -> bool:
         return False
     schema, is_granted = table.schema or conn.dialect.default_schema_name, False
     for line in conn.exec_driver_sql("SHOW GRANTS").scalars():  # it includes the roles that are active
-        grant = re.match(
-            r"(GRANT|REVOKE) .*\b(?:TRIGGER|ALL PRIVILEGES)\b.* ON [`\"]?(.*?)[`\"]?\.[`\"]?(.*?)[`\"]? (?:TO|FROM) ",
-            line,
-        )
+        grant = _TRIGGER_GRANT.match(re.sub('[`"]', "", line))
         if grant and grant[3] in ("*", table.name):
             covers_schema = grant[2] == "*" or conn.scalar(sa.select(sa.literal(schema).like(grant[2])))
             is_granted = grant[1] == "GRANT" if covers_schema else is_granted

@@ -16,8 +16,9 @@ from jobs.db.dialect import Dialect, DriverConnection, Limits
 from jobs.db.liveness import Liveness
 from jobs.db.mysql import MySQL
 from jobs.db.pool import ConnectionPool
+from jobs.db.session import PlainSession
 from jobs.db.sqlite import MEMORY, SQLite
-from jobs.errors import Contention, DatabaseError, LoginRefused, RowRefused, Unreachable
+from jobs.errors import Contention, DatabaseError, LoginRefused, RowRefused, TooSlow, Unreachable
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ class Database:
         """`locate` is called at each connect. A transaction that is quiet for `frozen_after` seconds is ended."""
         self._locate, self._limits = locate, Limits(timeout, frozen_after)
         self._liveness = liveness or Liveness(allowance=0)
-        self.max_connections = max_connections
+        self.timeout, self.max_connections = timeout, max_connections
         # Long statements always leave one connection free, for the leases and the short jobs.
         self._long_turns = threading.BoundedSemaphore(max(1, max_connections - 1))
         self._creating_pool = threading.Lock()
@@ -106,6 +107,16 @@ class Database:
             yield conn
 
     @contextmanager
+    def plain_session(self, seconds: float | None, while_waiting: Callable[[], None]) -> Iterator[PlainSession]:
+        """For a user's statements, of which each may take `seconds`. Its holder may ask for a second connection."""
+        reply_within = seconds + self.timeout if seconds else LONG_TIMEOUT
+        with self._long_turn(reply_within, while_waiting) as limits, self._checked_out(limits, is_plain=True) as conn:
+            try:
+                yield PlainSession(conn, self.dialect, limits, connect=self.connect, translate=self._translate)
+            finally:
+                conn.invalidate()
+
+    @contextmanager
     def migrating(self) -> Iterator[sa.Connection]:
         """For DDL, while no other process migrates."""
         with self._checked_out(replace(self._limits, long_statement=60)) as conn, self.dialect.migration_lock(conn):
@@ -141,11 +152,11 @@ class Database:
             self._long_turns.release()
 
     @contextmanager
-    def _checked_out(self, limits: Limits) -> Iterator[sa.Connection]:
+    def _checked_out(self, limits: Limits, *, is_plain: bool = False) -> Iterator[sa.Connection]:
         pool = self._connections()
         self._liveness.progress()
         try:
-            with pool.engine.connect() as conn:
+            with pool.connect(is_plain=is_plain) as conn:
                 pool.dialect.set_reply_timeout(conn.connection.driver_connection, limits.in_force + _REPLY_MARGIN)
                 self._liveness.progress(next_wait=limits.long_statement or 0)
                 yield conn
@@ -163,9 +174,9 @@ class Database:
         finally:
             self._liveness.progress()
 
-    def _open(self) -> DriverConnection:
+    def _open(self, is_plain: bool) -> DriverConnection:
         try:
-            return self.dialect.open(self._locate(), self._limits)
+            return self.dialect.open(self._locate(), self._limits, is_plain=is_plain)
         except UnicodeError:
             raise SettingsError("RECRAWL_DATABASE_URL: it, or the password, is not valid UTF-8. Retype it.") from None
         except ValueError as error:  # a TLS file has changed since the start
@@ -173,15 +184,17 @@ class Database:
 
     def _translate(self, error: sa.exc.DBAPIError) -> DatabaseError:
         cause = error.orig or error
-        kind = Unreachable if error.connection_invalidated else self.dialect.classify(cause)
+        kind = self.dialect.classify(cause)
+        if error.connection_invalidated and kind is not TooSlow:  # some time-outs end the session
+            kind = Unreachable
         remedy, password = kind.remedy, self.url.password or ""
         if kind is LoginRefused and password != password.strip("'\" \r"):
             remedy += " The password is taken literally, with any quotes or spaces round it."
         return kind(f"{self.url}: {self.dialect.describe(cause).rstrip('.')}.", remedy)
 
 
-def retry_on_lock(attempt: Callable[[], T]) -> T:
-    deadline = time.monotonic() + LOCK_PATIENCE
+def retry_on_lock(attempt: Callable[[], T], patience: float = LOCK_PATIENCE) -> T:
+    deadline = time.monotonic() + patience
     while True:
         try:
             return attempt()

@@ -1,8 +1,8 @@
 """What the rest of the program asks of a database. The defaults are standard SQL."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -41,14 +41,30 @@ class Dialect(ABC):
     driver: str
     clock_sql: str  # the server's time, in milliseconds since the epoch
     paramstyle = "pyformat"
-    concurrent_batches = 2
+    begin_sql = "BEGIN"
+    has_one_writer = False  # a transaction that writes shuts all others out
     enforces_types = True
     indexes_end_in_key = False  # a secondary index is ordered by the primary key after its own columns
     can_refuse_to_wait = True  # an UPDATE or DELETE can be told to fail rather than wait for a locked row
 
     @abstractmethod
-    def open(self, url: DatabaseUrl, limits: Limits) -> DriverConnection:
-        """A connection in autocommit mode."""
+    def open(self, url: DatabaseUrl, limits: Limits, *, is_plain: bool) -> DriverConnection:
+        """A connection in autocommit mode. A plain one keeps the server's defaults, as the server's own client does."""
+
+    @abstractmethod
+    def send(self, conn: DriverConnection, sql: str) -> int:
+        """Run a user's statement as it stands. Returns the rows that it changed or returned, and keeps none."""
+
+    @abstractmethod
+    def cancel(self, conn: DriverConnection, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
+        """From another thread, stop the statement that `conn` is running. `connect` gives a second connection."""
+
+    @abstractmethod
+    def is_in_transaction(self, conn: DriverConnection) -> bool: ...
+
+    def freed_if_frozen(self, conn: sa.Connection, limits: Limits) -> AbstractContextManager[None]:
+        """For a transaction that has just begun on a plain connection: the server ends it if we fall silent."""
+        return nullcontext()
 
     @abstractmethod
     def set_reply_timeout(self, conn: DriverConnection, seconds: float) -> None:
@@ -110,6 +126,10 @@ class Dialect(ABC):
     def row_security(self, conn: sa.Connection, table: str, schema: str | None) -> set[Command] | None:
         """The commands for which a policy gives this account any rows. None if row-level security does not apply."""
         return None
+
+    def lossy_text_columns(self, conn: sa.Connection, table: str, schema: str | None) -> dict[str, str]:
+        """The columns in whose character set two values can stand for one character, each with that set's name."""
+        return {}
 
     def index_hint(self, index: str) -> str:
         """Text that follows a table's name, and keeps the server on `index`."""

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import repeat
 from typing import TypeAlias
 
 import sqlalchemy as sa
@@ -12,6 +13,7 @@ from sqlalchemy.dialects import mysql
 
 from jobs.db.dialect import Column, Condition, Dialect, Query, SqlType, Value
 from jobs.db.integers import in_integers
+from jobs.db.lossy_text import ExactBytes, LossyText
 
 Key: TypeAlias = Value  # an int under a single integer column, else a tuple of column values
 
@@ -40,8 +42,7 @@ class KeyIndex:
         """The key of a row that starts with the key's columns."""
         if self.is_integer:
             return row[0]
-        values = row[: len(self.columns)]
-        return tuple(v if isinstance(v, int | float | str | bytes | Decimal) else str(v) for v in values)
+        return tuple(map(_storable, row[: len(self.columns)]))
 
     def fits(self, key: Key) -> bool:
         return isinstance(key, int) if self.is_integer else isinstance(key, tuple) and len(key) == len(self.columns)
@@ -56,6 +57,10 @@ class KeyIndex:
     def among(self, keys: Sequence[Key]) -> Condition:
         if self.is_integer:
             return in_integers(self.columns[0], keys)
+        if exact := [key for key in keys if ExactBytes in map(type, key)]:
+            each_alone = (sa.and_(*map(_compare, self.columns, self.types, repeat("="), key)) for key in exact)
+            others = [key for key in keys if ExactBytes not in map(type, key)]
+            return sa.or_(*each_alone, self.among(others) if others else sa.false())
         if len(self.columns) == 1:
             return self.columns[0].in_([key[0] for key in keys])
         return self.dialect.rows_among(self.columns, keys)
@@ -100,9 +105,17 @@ def is_binary(kind: SqlType) -> bool:
     )
 
 
+def _storable(value: Value) -> Value:
+    """A value that equals itself, finds its row again, and can be written as JSON."""
+    if isinstance(value, LossyText):
+        return value.exact
+    is_plain = isinstance(value, int | float | str | bytes) or (isinstance(value, Decimal) and value.is_finite())
+    return value if is_plain else str(value)
+
+
 def _compare(column: Column, kind: SqlType, operator: str, value: Value) -> Condition:
-    if not isinstance(kind, mysql.ENUM):
-        return column.bool_op(operator)(value)
+    if operator == "=" or not isinstance(kind, mysql.ENUM):
+        return column.bool_op(operator)(value.as_sql() if isinstance(value, ExactBytes) else value)
     # MySQL sorts an ENUM by position but compares it as text. Position 0 is the empty string of an invalid value.
     labels = kind.enums if "" in kind.enums else ["", *kind.enums]
     place = labels.index(value)
@@ -125,9 +138,13 @@ def _parse(text: str, kind: SqlType) -> Value:
     return text
 
 
-def _tag(value: bytes | Decimal) -> dict[str, str]:
+def _tag(value: bytes | Decimal | ExactBytes) -> dict[str, str]:
+    if isinstance(value, ExactBytes):
+        return {"text": value.data.hex(), "charset": value.charset or ""}
     return {"hex": value.hex()} if isinstance(value, bytes) else {"decimal": str(value)}
 
 
-def _untag(tagged: dict[str, str]) -> bytes | Decimal:
+def _untag(tagged: dict[str, str]) -> bytes | Decimal | ExactBytes:
+    if "text" in tagged:
+        return ExactBytes(bytes.fromhex(tagged["text"]), tagged["charset"] or None)
     return bytes.fromhex(tagged["hex"]) if "hex" in tagged else Decimal(tagged["decimal"])

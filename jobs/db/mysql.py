@@ -3,8 +3,8 @@
 import math
 import re
 import ssl
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import pymysql
 import sqlalchemy as sa
@@ -19,15 +19,20 @@ _ERRORS: dict[type[errors.DatabaseError], tuple[int, ...]] = {
     errors.Unreachable: (0, 1047, 1053, 1158, 1159, 1160, 1161, 1317, 1927, 2002, 2003, 2006, 2013, 3032, 4031),
     errors.LimitReached: (1040, 1203, 1226),
     errors.TooSlow: (1969, 3024),
-    errors.LoginRefused: (1045, 1049, 1130, 1698, 1862, 2026, 3118, 3159),
-    errors.Denied: (1044, 1142, 1143, 1227),
+    errors.LoginRefused: (1045, 1049, 1130, 1698, 1820, 1862, 2026, 3118, 3159, 3955, 4150, 4151),
+    errors.Denied: (1044, 1142, 1143, 1227, 1370),
     errors.ReadOnly: (1015, 1036, 1290, 1792, 1836, 1874),
     errors.NoSuchTable: (1146,),
 }
 # Integrity constraints, bad values, and what a trigger signals. The numbers are those with no SQLSTATE of their own.
 _ROW_STATES, _ROW_ERRORS = ("21", "22", "23", "45"), (1265, 1366, 1526, 1643, 1644, 3819)
 _FIELD_END, _EMPTY = sa.literal("\x1f"), sa.literal_column("''", sa.String)
-_INCOMPLETE_ROLLBACK = 1196
+_UNFIT_SERVERS = {
+    "TiDB": "whose SKIP LOCKED locks nothing",
+    "Vitess": "which ignores the time-out that frees the rows of a frozen batch",
+    "PlanetScale": "which ignores the time-out that frees the rows of a frozen batch",
+}
+_LOSSLESS_CHARSETS = ("utf", "ucs2", "latin1", "binary")
 _IDLE_SECONDS = 28800  # the servers' default for wait_timeout
 _OLDEST_MYSQL, _OLDEST_MARIADB = (8, 0, 19), (10, 6, 0)
 
@@ -41,10 +46,10 @@ class MySQL(Dialect):
     can_refuse_to_wait = False  # MySQL rounds a lock time-out of 0 up to 1 s; MariaDB does not
     _knows_show_replica = True
 
-    def open(self, url: DatabaseUrl, limits: Limits) -> DriverConnection:
+    def open(self, url: DatabaseUrl, limits: Limits, *, is_plain: bool) -> DriverConnection:
         timeout = limits.statement
         socket = url.host if url.host and url.host.startswith("/") else None
-        plain = url.tls.mode == "disable" or (url.tls.mode == "prefer" and socket is not None)
+        without_tls = url.tls.mode == "disable" or (url.tls.mode == "prefer" and socket is not None)
         conn = _Connection(
             host=None if socket else url.host,
             port=int(url.port or 3306),
@@ -54,17 +59,19 @@ class MySQL(Dialect):
             database=url.database,
             charset="utf8mb4",
             autocommit=True,
-            client_flag=pymysql.constants.CLIENT.FOUND_ROWS,
+            client_flag=0 if is_plain else pymysql.constants.CLIENT.FOUND_ROWS,  # it changes ROW_COUNT() too
             program_name="recrawl",
             connect_timeout=min(timeout, 10),
             read_timeout=timeout,
             write_timeout=timeout,
-            ssl_disabled=plain,
-            ssl=None if plain or url.tls.mode == "prefer" else url.tls.context(),
+            ssl_disabled=without_tls,
+            ssl=None if without_tls or url.tls.mode == "prefer" else url.tls.context(),
         )
         try:
-            with conn.cursor() as cursor:
-                self._set_up(cursor, limits)
+            _refuse_unfit_server(conn.get_server_info())  # a proxy gives its own name only in its greeting
+            if not is_plain:
+                with conn.cursor() as cursor:
+                    self._set_up(cursor, limits)
         except BaseException:
             conn.close()
             raise
@@ -74,7 +81,9 @@ class MySQL(Dialect):
         # The session's time_zone is left alone: a TIMESTAMP must read back as the wall time that the crawler wrote.
         cursor.execute("SELECT VERSION(), @@log_bin AND @@binlog_format = 'STATEMENT'")
         [(version, logs_statements)] = cursor.fetchall()
-        self.adapt_to(version)
+        # ProxySQL answers this very text itself. It cannot route SET STATEMENT, which makes a write refuse to wait.
+        cursor.execute("select @@version_comment limit 1")
+        self.adapt_to(version, is_behind_proxysql="ProxySQL" in str(cursor.fetchall()))
         # READ COMMITTED takes no gap locks, but a statement binlog refuses it.
         isolation = "REPEATABLE READ" if logs_statements else "READ COMMITTED"
         cursor.execute(f"SET SESSION TRANSACTION ISOLATION LEVEL {isolation}")
@@ -86,14 +95,11 @@ class MySQL(Dialect):
             + (", in_predicate_conversion_threshold = 0" if self.mariadb else "")
         )
 
-    def adapt_to(self, version: str) -> None:
+    def adapt_to(self, version: str, *, is_behind_proxysql: bool = False) -> None:
         """Note what a server of this version can do, or refuse it."""
-        if "TiDB" in version:
-            raise errors.MappingError(
-                f"Server version {version} is TiDB, whose SKIP LOCKED locks nothing, so a batch could get in the "
-                "crawler's way. Use MySQL, MariaDB or PostgreSQL."
-            )
-        self.mariadb = self.can_refuse_to_wait = "MariaDB" in version
+        _refuse_unfit_server(version)
+        self.mariadb = "MariaDB" in version
+        self.can_refuse_to_wait = self.mariadb and not is_behind_proxysql
         number = tuple(map(int, re.findall(r"\d+", version)[:3]))
         if number < (_OLDEST_MARIADB if self.mariadb else _OLDEST_MYSQL):
             raise errors.MappingError(f"Server version {version} is too old. Use MySQL 8.0.19+ or MariaDB 10.6+.")
@@ -105,6 +111,34 @@ class MySQL(Dialect):
         if self.mariadb:
             return f"max_statement_time = {limits.in_force}, innodb_lock_wait_timeout = {lock_wait}"
         return f"max_execution_time = {round(limits.in_force * 1000)}, innodb_lock_wait_timeout = {lock_wait}"
+
+    def send(self, conn: DriverConnection, sql: str) -> int:
+        decoders, conn.decoders, conn.use_unicode = conn.decoders, {}, False  # the rows are only counted
+        try:
+            with conn.cursor(pymysql.cursors.SSCursor) as cursor:
+                cursor.execute(sql)
+                rows = _count_result(cursor)
+                while cursor.nextset():  # a procedure may return several
+                    rows += _count_result(cursor)
+                return rows
+        finally:
+            conn.decoders, conn.use_unicode = decoders, True
+
+    def cancel(self, conn: DriverConnection, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
+        with connect() as other:
+            other.exec_driver_sql(f"KILL QUERY {conn.thread_id():d}")
+
+    def is_in_transaction(self, conn: DriverConnection) -> bool:
+        return bool(conn.server_status & pymysql.constants.SERVER_STATUS.SERVER_STATUS_IN_TRANS)
+
+    @contextmanager
+    def freed_if_frozen(self, conn: sa.Connection, limits: Limits) -> Iterator[None]:
+        # Only for the transaction's length, or idle connections would be dropped too.
+        conn.exec_driver_sql(f"SET SESSION wait_timeout = {limits.frozen}, net_write_timeout = {limits.frozen}")
+        try:
+            yield
+        finally:
+            tidy_up(conn, f"SET SESSION wait_timeout = {_IDLE_SECONDS}, net_write_timeout = DEFAULT")
 
     def set_reply_timeout(self, conn: DriverConnection, seconds: float) -> None:
         conn._read_timeout = seconds  # PyMySQL takes it only when connecting, hence the upper bound on its version
@@ -133,18 +167,8 @@ class MySQL(Dialect):
 
     @contextmanager
     def transaction(self, conn: sa.Connection, limits: Limits) -> Iterator[None]:
-        # Only for the transaction's length, or the pool's idle connections would be dropped too.
-        with self.reading(conn, limits):
-            conn.exec_driver_sql(f"SET SESSION wait_timeout = {limits.frozen}, net_write_timeout = {limits.frozen}")
-            try:
-                with begun(conn, "BEGIN"):
-                    yield
-            except sa.exc.DBAPIError as error:
-                if limits.long_statement and not conn.invalidated and _rollback_was_incomplete(conn):
-                    raise errors.PartlyApplied(f"{self.describe(error.orig or error)}.") from None
-                raise
-            finally:
-                tidy_up(conn, f"SET SESSION wait_timeout = {_IDLE_SECONDS}, net_write_timeout = DEFAULT")
+        with self.reading(conn, limits), self.freed_if_frozen(conn, limits), begun(conn, "BEGIN"):
+            yield
 
     @contextmanager
     def migration_lock(self, conn: sa.Connection) -> Iterator[None]:
@@ -227,13 +251,19 @@ class MySQL(Dialect):
             or part.get("Ignored") == "YES"
         }
 
+    def lossy_text_columns(self, conn: sa.Connection, table: str, schema: str | None) -> dict[str, str]:
+        name = conn.dialect.identifier_preparer.format_table(sa.table(table, schema=schema))
+        columns = conn.exec_driver_sql(f"SHOW FULL COLUMNS FROM {name}").mappings()
+        charsets = {column["Field"]: (column["Collation"] or "binary").partition("_")[0] for column in columns}
+        return {column: charset for column, charset in charsets.items() if not charset.startswith(_LOSSLESS_CHARSETS)}
+
     def index_hint(self, index: str) -> str:
         """Left to itself, the optimizer may scan another index and lock rows outside the batch."""
         return "FORCE INDEX (`{}`)".format(index.replace("`", "``").replace("%", "%%"))
 
     def write_without_waiting(self, conn: sa.Connection, statement: sa.Executable) -> int:
         # As a session value, a time-out of 0 would break SKIP LOCKED.
-        prefix = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR " if self.mariadb else ""
+        prefix = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR " if self.can_refuse_to_wait else ""
         return conn.execute(statement, execution_options={PREFIX_OPTION: prefix}).rowcount
 
     def values(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Value]:
@@ -253,8 +283,26 @@ class MySQL(Dialect):
         return "AS new ON DUPLICATE KEY UPDATE " + ", ".join(f"{column} = new.{column}" for column in columns)
 
 
-def _rollback_was_incomplete(conn: sa.Connection) -> bool:
-    return any(number == _INCOMPLETE_ROLLBACK for _, number, _ in conn.exec_driver_sql("SHOW WARNINGS"))
+def _refuse_unfit_server(version: str) -> None:
+    for name, flaw in _UNFIT_SERVERS.items():
+        if name in version:
+            raise errors.MappingError(
+                f"Server version {version} is {name}, {flaw}, so a batch could get in the crawler's way. "
+                "Use MySQL, MariaDB or PostgreSQL."
+            )
+
+
+def _count_result(cursor: pymysql.cursors.SSCursor) -> int:
+    if not cursor.description:
+        # For an UPDATE, the rows that it matched are only in the server's note: "Rows matched: 3  Changed: 0".
+        note = re.search(rb"matched: (\d+)", cursor._result.message or b"")  # type: ignore[attr-defined]
+        return int(note[1]) if note else cursor.rowcount
+    if [column[0] for column in cursor.description] != ["Table", "Op", "Msg_type", "Msg_text"]:
+        return sum(1 for _ in cursor)
+    for _, _, level, text in cursor:  # OPTIMIZE TABLE and its like report an error as a row
+        if level.lower() == b"error":
+            raise errors.DatabaseError(f"{text.decode(errors='replace')}.")
+    return 0
 
 
 class _Connection(pymysql.Connection):

@@ -1,6 +1,7 @@
 """The life of a connection: one bounded set for the process, tested before each use, and replaced after a failure."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import sqlalchemy as sa
 import structlog
@@ -11,15 +12,19 @@ from jobs.db.dialect import PREFIX_OPTION, Dialect, DriverConnection, Value
 log = structlog.get_logger()
 
 _PING_SECONDS = 5
+_wants_plain = ContextVar("wants_plain", default=False)
 
 
 class ConnectionPool:
-    def __init__(self, dialect: Dialect, connect: Callable[[], DriverConnection], *, size: int, timeout: float) -> None:
+    def __init__(
+        self, dialect: Dialect, connect: Callable[[bool], DriverConnection], *, size: int, timeout: float
+    ) -> None:
+        """`connect` is told whether the connection is to be a plain one."""
         self.dialect, self._ping_timeout = dialect, min(timeout, _PING_SECONDS)
         self._generation = 0
         self.engine = sa.create_engine(
             f"{dialect.driver}://",
-            creator=connect,
+            creator=lambda: connect(_wants_plain.get()),
             paramstyle=dialect.paramstyle,
             isolation_level="AUTOCOMMIT",  # the dialects begin and end transactions themselves
             skip_autocommit_rollback=True,
@@ -35,6 +40,14 @@ class ConnectionPool:
         sa.event.listen(self.engine, "checkout", self._test)
         sa.event.listen(self.engine, "before_cursor_execute", _add_prefix, retval=True)
 
+    def connect(self, *, is_plain: bool) -> sa.Connection:
+        """A plain connection is always a new one, in the place of one of the others. Invalidate it after use."""
+        token = _wants_plain.set(is_plain)
+        try:
+            return self.engine.connect()
+        finally:
+            _wants_plain.reset(token)
+
     def replace_all(self) -> None:
         """No connection that is open now is handed out again. After a failover they would lead to the old server."""
         self._generation += 1
@@ -44,7 +57,7 @@ class ConnectionPool:
         if "generation" not in entry.info:  # it has just been opened
             entry.info["generation"] = self._generation
             return
-        if entry.info["generation"] != self._generation:
+        if entry.info["generation"] != self._generation or _wants_plain.get():
             raise sa.exc.DisconnectionError
         try:
             self.dialect.set_reply_timeout(conn, self._ping_timeout)

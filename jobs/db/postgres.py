@@ -2,14 +2,14 @@
 
 import re
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from datetime import UTC, datetime
 
 import psycopg
 import sqlalchemy as sa
+from psycopg import generators
 from psycopg.adapt import Loader
-from psycopg.types.datetime import TimestampLoader, TimestamptzLoader
+from psycopg.types.datetime import DateLoader, TimestampLoader, TimestamptzLoader
 
 from config.database_url import DatabaseUrl
 from jobs import errors
@@ -19,7 +19,7 @@ _ERRORS: dict[type[errors.DatabaseError], tuple[str, ...]] = {
     errors.Contention: ("40001", "40P01", "55P03"),
     errors.Unreachable: ("08", "57P", "25P03"),
     errors.LimitReached: ("53300",),
-    errors.TooSlow: ("57014",),
+    errors.TooSlow: ("57014", "25P04"),
     errors.RowRefused: ("21", "22", "23", "27", "44", "P0"),  # bad values, constraints, and what a trigger raises
     errors.Denied: ("42501",),
     errors.ReadOnly: ("25006",),
@@ -44,7 +44,7 @@ SELECT cmd FROM pg_policies WHERE schemaname = :schema AND tablename = :table AN
   SELECT FROM unnest(roles) AS name WHERE CASE WHEN name = 'public' THEN true ELSE pg_has_role(name, 'USAGE') END)"""
 _UNCONVERTED = sa.types.NullType()
 _BATCH_LOCK_WAIT = "50ms"  # far below the second after which the server looks for a deadlock, and picks a loser
-_INFINITIES = {b"infinity": datetime.max.replace(tzinfo=UTC), b"-infinity": datetime.min.replace(tzinfo=UTC)}
+_FIRST_WITH_TRANSACTION_TIMEOUT = (17,)
 _MIGRATION_LOCK = int.from_bytes(b"recrawl")
 
 
@@ -66,22 +66,33 @@ class _Connection(psycopg.Connection[Value]):
             raise psycopg.OperationalError(f"no reply within {self.reply_timeout:g} s") from None
 
 
-def _with_infinity(base: type[Loader]) -> type[Loader]:
-    """psycopg refuses 'infinity', the usual end of a cooldown that has none, and years outside 1 to 9999."""
+def _or_as_text(base: type[Loader]) -> type[Loader]:
+    """Python has no 'infinity', and no year outside 1 to 9999. As text, such a value can still be sent back."""
 
     def load(self: Loader, data: bytes) -> Value:
-        text = bytes(data)
-        beyond_python = b"-infinity" if text.endswith(b"BC") else b"infinity" if text[:5].isdigit() else text
-        return _INFINITIES.get(beyond_python) or base.load(self, data)
+        try:
+            return base.load(self, data)
+        except psycopg.DataError:
+            return bytes(data).decode()
 
     return type(base.__name__, (base,), {"load": load})
+
+
+def _refuse_other_servers(conn: _Connection) -> None:
+    [(version,)] = conn.execute("SELECT pg_catalog.version()")
+    version = version.decode() if isinstance(version, bytes) else version
+    if not re.search(r"(PostgreSQL|EnterpriseDB) \d", version):
+        raise errors.MappingError(
+            f"The server is {version.partition(' (')[0]}, and recrawl relies on PostgreSQL's own locks and catalogue. "
+            "Use PostgreSQL, MySQL or MariaDB."
+        )
 
 
 class Postgres(Dialect):
     driver = "postgresql+psycopg"
     clock_sql = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT)"
 
-    def open(self, url: DatabaseUrl, limits: Limits) -> DriverConnection:
+    def open(self, url: DatabaseUrl, limits: Limits, *, is_plain: bool) -> DriverConnection:
         timeout = limits.statement
         options: dict[str, Value] = dict(url.libpq_options)
         conn = _Connection.connect(
@@ -102,9 +113,42 @@ class Postgres(Dialect):
             **options,
         )
         conn.reply_timeout = timeout
-        conn.adapters.register_loader("timestamp", _with_infinity(TimestampLoader))
-        conn.adapters.register_loader("timestamptz", _with_infinity(TimestamptzLoader))
+        for name, loader in (("date", DateLoader), ("timestamp", TimestampLoader), ("timestamptz", TimestamptzLoader)):
+            conn.adapters.register_loader(name, _or_as_text(loader))
+        try:
+            _refuse_other_servers(conn)
+        except BaseException:
+            conn.close()
+            raise
         return conn
+
+    def send(self, conn: DriverConnection, sql: str) -> int:
+        # Below psycopg's cursors, which would either keep every row or refuse a statement that returns none.
+        libpq, rows, error = conn.pgconn, 0, None
+        libpq.send_query(sql.encode())
+        libpq.set_single_row_mode()
+        conn.wait(generators.send(libpq))
+        while (result := conn.wait(generators.fetch(libpq))) is not None:
+            if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+                error = psycopg.errors.error_from_result(result)
+                if libpq.status == psycopg.pq.ConnStatus.BAD or error.diag.severity_nonlocalized == "FATAL":
+                    break
+            elif result.status != psycopg.pq.ExecStatus.SINGLE_TUPLE:
+                rows += result.command_tuples or 0
+        if error:
+            raise error
+        return rows
+
+    def cancel(self, conn: DriverConnection, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
+        conn.cancel_safe()
+
+    def is_in_transaction(self, conn: DriverConnection) -> bool:
+        return bool(conn.info.transaction_status == psycopg.pq.TransactionStatus.INTRANS)
+
+    @contextmanager
+    def freed_if_frozen(self, conn: sa.Connection, limits: Limits) -> Iterator[None]:
+        conn.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = '{_milliseconds(limits.frozen)}'")
+        yield
 
     def set_reply_timeout(self, conn: DriverConnection, seconds: float) -> None:
         conn.reply_timeout = seconds
@@ -114,7 +158,7 @@ class Postgres(Dialect):
             if state == "42501" and "row-level security" in str(error):  # a policy's WITH CHECK, for this one row
                 return errors.RowRefused
             return next((kind for kind, states in _ERRORS.items() if state.startswith(states)), errors.DatabaseError)
-        if isinstance(error, psycopg.OperationalError):
+        if isinstance(error, psycopg.OperationalError) or type(error) is psycopg.DatabaseError:
             kinds = (kind for kind, words in _CONNECTION_ERRORS.items() if re.search(words, str(error)))
             return next(kinds, errors.Unreachable)
         return errors.DatabaseError
@@ -133,8 +177,11 @@ class Postgres(Dialect):
         begin = (
             f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{lock_wait}'; "
             f"SET LOCAL statement_timeout = '{_milliseconds(limits.in_force)}'; "
-            f"SET LOCAL idle_in_transaction_session_timeout = '{_milliseconds(frozen)}'"
+            f"SET LOCAL idle_in_transaction_session_timeout = '{_milliseconds(frozen)}'; "
+            "SET LOCAL DateStyle = ISO"  # psycopg reads no other; the order of day and month in input stays as it is
         )
+        if (conn.dialect.server_version_info or ()) >= _FIRST_WITH_TRANSACTION_TIMEOUT:
+            begin += "; SET LOCAL transaction_timeout = 0"  # our own limits take its place
         try:
             with begun(conn, begin):
                 yield

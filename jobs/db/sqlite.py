@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
@@ -14,6 +14,7 @@ from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 from config.database_url import DatabaseUrl
 from jobs import errors
 from jobs.db.dialect import Column, Condition, Dialect, DriverConnection, Limits, Query, Value, explain
+from jobs.db.lossy_text import ExactBytes, LossyText
 
 MEMORY = DatabaseUrl("sqlite", ":memory:")
 _BUSY_MS = 2000
@@ -25,6 +26,21 @@ _ERRORS: dict[int, type[errors.DatabaseError]] = {
     sqlite3.SQLITE_CANTOPEN: errors.LoginRefused,
     sqlite3.SQLITE_NOTADB: errors.LoginRefused,
 }
+
+
+class _Connection(sqlite3.Connection):
+    def create_function(self, name: str, *args: Value, **options: Value) -> None:
+        """SQLAlchemy would replace SQLite's floor() with Python's, which returns an integer and fails on NULL."""
+        if name != "floor":
+            super().create_function(name, *args, **options)
+
+
+def _as_text(data: bytes) -> str:
+    """SQLite stores any bytes as text."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return LossyText(data.decode(errors="replace"), ExactBytes(data, charset=None))
 
 
 class _Compiler(SQLiteCompiler):
@@ -39,10 +55,11 @@ class SQLite(Dialect):
     driver = "sqlite"
     clock_sql = "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"
     paramstyle = "named"  # SQLAlchemy finds positional parameters by searching the statement, users' text included
-    concurrent_batches = 1
+    begin_sql = "BEGIN IMMEDIATE"
+    has_one_writer = True
     enforces_types = False
 
-    def open(self, url: DatabaseUrl, limits: Limits) -> DriverConnection:
+    def open(self, url: DatabaseUrl, limits: Limits, *, is_plain: bool) -> DriverConnection:
         if url != MEMORY and not os.path.isfile(url.database):
             raise errors.LoginRefused(
                 f"RECRAWL_DATABASE_URL: there is no file {os.path.abspath(url.database)}.",
@@ -52,13 +69,25 @@ class SQLite(Dialect):
         conn = sqlite3.connect(
             target,
             uri=True,
-            timeout=_BUSY_MS / 1000,
+            timeout=limits.statement if is_plain else _BUSY_MS / 1000,
+            factory=_Connection,
             isolation_level=None,
             check_same_thread=False,
             cached_statements=0,  # lists of keys are written into the statements, so a cache would only fill the memory
         )
-        conn.text_factory = lambda data: data.decode(errors="replace")  # SQLite stores any bytes as text
+        conn.text_factory = _as_text
         return conn
+
+    def send(self, conn: DriverConnection, sql: str) -> int:
+        changed_before = conn.total_changes
+        returned = sum(1 for _ in conn.execute(sql))
+        return int(conn.execute("SELECT changes()").fetchone()[0]) if conn.total_changes > changed_before else returned
+
+    def cancel(self, conn: DriverConnection, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
+        conn.interrupt()
+
+    def is_in_transaction(self, conn: DriverConnection) -> bool:
+        return bool(conn.in_transaction)
 
     def set_up_engine(self, engine: sa.Engine) -> None:
         engine.dialect.statement_compiler = _Compiler

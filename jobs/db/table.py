@@ -12,6 +12,7 @@ from config.settings import variable
 from jobs.db.database import Database
 from jobs.db.dialect import Column, Command, Condition, Query, SqlType, Value
 from jobs.db.key import UNUSABLE_TYPES, KeyIndex
+from jobs.db.lossy_text import LossyColumn
 from jobs.errors import Denied, MappingError
 
 
@@ -58,7 +59,11 @@ class Table:
             self.primary = tuple(inspector.get_pk_constraint(self.name, schema)["constrained_columns"])
             self.indexes = list(self._indexes(inspector, conn, schema))
             self.is_transactional = self.dialect.is_transactional(inspector, self.name, schema)
-        columns = (sa.column(sa.quoted_name(name, quote=True), _Raw()) for name in self.info)
+        lossy = self._lossy_key_columns(conn)
+        columns = (
+            sa.column(sa.quoted_name(name, quote=True), LossyColumn(lossy[name]) if name in lossy else _Raw())
+            for name in self.info
+        )
         self.clause = sa.table(sa.quoted_name(self.name, quote=True), *columns, schema=schema)
         self.source: NamedFromClause = (
             sa.alias(self.clause, sa.quoted_name(alias, quote=True)) if alias else self.clause
@@ -138,6 +143,13 @@ class Table:
         hint = self.dialect.index_hint(index)
         query = sa.select(*columns)
         return query.with_hint(self.source, hint.replace("%", "%%")) if hint else query  # SQLAlchemy formats the hint
+
+    def _lossy_key_columns(self, conn: sa.Connection) -> dict[str, str]:
+        unique = {name for index in self.indexes if index.unique for name in index.columns}
+        kinds = {name: self.info[name]["type"] for name in unique}
+        texts = [name for name, kind in kinds.items() if isinstance(kind, sa.String) and not isinstance(kind, sa.Enum)]
+        charsets = self.dialect.lossy_text_columns(conn, self.name, self.schema) if texts else {}
+        return {name: charsets[name] for name in texts if name in charsets}
 
     def _indexes(self, inspector: sa.Inspector, conn: sa.Connection, schema: str | None) -> Iterator[Index]:
         """The primary key first. Prefix, partial, invisible and expression indexes cannot give rows in order."""

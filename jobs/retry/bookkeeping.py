@@ -1,6 +1,7 @@
 """Keeping the retry tables up to date, before and after a reset releases anything."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import sqlalchemy as sa
@@ -21,7 +22,7 @@ from jobs.state.checkpoint import Progress
 from jobs.state.host_releases import add_host_releases, clear_host_releases, read_host_releases
 from jobs.state.host_states import HostState, HostStates
 from jobs.state.open_releases import shorten_releases
-from jobs.state.run_details import set_details
+from jobs.state.run_facts import change_facts
 from jobs.state.runs import RUNS, read_run
 from jobs.state.tables import State, to_ms
 from jobs.sweep.throttle import Throttle, Throttles
@@ -136,4 +137,4 @@ def _credit(state: State, conn: sa.Connection, run_id: int, finished: int, faile
     run = read_run(state, conn, run_id).result
     finished, failed_again = run.outcomes.finished + finished, run.outcomes.failed_again + failed_again
     pending = run.counts.rows_affected - finished - failed_again
-    set_details(state, conn, run_id, finished=finished, failed_again=failed_again, pending=pending)
+    change_facts(state, conn, run_id, partial(replace, outcomes=Outcomes(finished, failed_again, pending)))

@@ -12,7 +12,8 @@ from config.wording import counted
 from jobs.crawl.cooldowns import CooldownTable
 from jobs.crawl.hosts import HostList
 from jobs.crawl.urls import UrlTable
-from jobs.result import Report, RunResult
+from jobs.db.database import retry_on_lock
+from jobs.result import Counts, Report, RunResult
 from jobs.retry.bookkeeping import Bookkeeper
 from jobs.retry.judge import Cooling, Judge, RetryRecords
 from jobs.retry.outcomes import observe
@@ -20,13 +21,14 @@ from jobs.retry.rules import Policy
 from jobs.retry.selection import HostTally, Recorder, RetrySelection
 from jobs.run.context import RunContext
 from jobs.state.attempts import Attempts
+from jobs.state.checkpoint import Progress
 from jobs.state.host_releases import read_host_releases
 from jobs.state.host_states import HostStates
+from jobs.state.position import START, Position
 from jobs.state.store import StateStore
 from jobs.state.tables import to_ms
-from jobs.sweep.loop import sweep
-from jobs.sweep.throttle import Throttles
-from jobs.sweep.whole import run_whole
+from jobs.sweep.loop import cursor_on, sweep
+from jobs.sweep.throttle import Throttle, Throttles
 
 log = structlog.get_logger()
 
@@ -114,13 +116,29 @@ class Releaser:
         if selection is None and not urls.usable_key:
             detail = f"One UPDATE locks all skipped rows at once. {urls.table.key_remedy}"
             log.warning("no usable key", job=ctx.job, detail=detail)
-            return run_whole(ctx, self._throttles, write=urls.release_all, would_change=urls.count_matching)
+            return self._release_in_one_statement(ctx, urls)
         report = sweep(ctx, self._throttles, urls.release, selection)
         if self.tracks_retries:
             self.bookkeeper(ctx, urls).note_own_releases()
         if self.policy.probing and report.rows_failed:
             self.bookkeeper(ctx, urls).pass_over_refused()
         return report
+
+    def _release_in_one_statement(self, ctx: RunContext, urls: UrlTable) -> Report:
+        def done(rows: int) -> Progress:
+            return Progress(counts=Counts(rows), position=Position(step=1))
+
+        def commit() -> None:
+            ctx.writer.commit_whole(
+                lambda conn: done(urls.release_all(conn)),
+                would=lambda: done(urls.count_matching()),
+                while_waiting=ctx.check_in,
+            )
+
+        if cursor_on(ctx, key_names=()) is None and ctx.checkpoint.position == START:
+            Throttle(ctx, self._throttles).wait()
+            retry_on_lock(commit, urls.database.timeout)
+        return Report()
 
 
 def release_summary(result: RunResult) -> list[str]:

@@ -4,46 +4,29 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from config.schedule import Schedule
 from jobs.db.database import retry_on_lock
 from jobs.errors import Contention
+from jobs.run.owed import Work
 from jobs.state.checkpoint import Checkpoint
-from jobs.state.job_states import JobState, read_jobs, tolerated_skew
-from jobs.state.leases import Lease, instance_name, last_holder
-from jobs.state.runs import Run, is_overtaken, last_scheduled_run, mark_orphans, resume_run, start_run
+from jobs.state.definitions import Definition, read_definitions, store_definition
+from jobs.state.job_states import ensure_job
+from jobs.state.leases import ORDER, Lease, ensure_lease, instance_name, last_holder, lock_order
+from jobs.state.postponed_keys import delete_abandoned_lists
+from jobs.state.runs import mark_orphans, resume_run, start_run
 from jobs.state.tables import State
 
 _LONGEST_EXTENSION = 60  # seconds
 
-
-@dataclass(frozen=True)
-class NewRun:
-    slot: datetime | None = None  # the scheduled time; None for a manual run
-    only_host: str | None = None
+FindWork = Callable[[sa.Connection], Work | None]
 
 
-Work = NewRun | Run  # a run to start, or one to resume
-
-
-def owed_work(
-    state: State, conn: sa.Connection, job: str, schedule: Schedule, *, since: datetime, now: datetime
-) -> Work | None:
-    """The latest scheduled time if it has no run yet, else its run if that is unfinished."""
-    last = last_scheduled_run(state, conn, job, until=now + tolerated_skew(schedule, now))
-    last_slot = (last and last.result.scheduled_at) or since
+class Claimed(NamedTuple):
     work: Work
-    if due := schedule.latest(after=max(since, last_slot), until=now):
-        work = NewRun(slot=due)
-    elif last and last.result.status != "success" and (schedule.next_after(last_slot) or now) > now:
-        if is_overtaken(state, conn, last):  # by a replica whose clock is ahead of ours
-            return None
-        work = last
-    else:
-        return None
-    return None if read_jobs(state, conn).get(job, JobState()).is_paused(now) else work
+    checkpoint: Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,24 +34,25 @@ class Claim:
     """One job's bid for its lease."""
 
     state: State
-    job: str
-    fingerprint: str | None
-    lease_name: str
+    job: Definition
     lease_duration: timedelta
     clock: Callable[[], datetime]
 
-    def take(self, find_work: Callable[[sa.Connection], Work | None]) -> Checkpoint | None:
+    def take(self, find_work: FindWork) -> Claimed | None:
         """Take the lease for what `find_work` returns once we hold it. Raises Busy if another process has it."""
+        for lease_name in (ORDER, self.job.lease):
+            ensure_lease(self.state, lease_name)
+        ensure_job(self.state, self.job.job)
         holder = None
 
-        def attempt() -> Checkpoint | None:
+        def attempt() -> Claimed | None:
             nonlocal holder
             with self.state.database.connect() as conn:  # without a lock, so that standbys never delay a batch
-                holder = last_holder(self.state, conn, self.lease_name)
+                holder = last_holder(self.state, conn, self.job.lease)
             if holder and holder.seconds_left > 0 and holder.instance != instance_name():
                 raise holder.refusal()
             with self.state.database.transaction() as conn:
-                return self._take(conn, find_work, holder.job if holder else self.job)
+                return self._take(conn, find_work, holder.job if holder else self.job.job)
 
         try:
             return retry_on_lock(attempt)
@@ -77,30 +61,40 @@ class Claim:
                 raise holder.refusal() from None
             raise
 
-    def _take(
-        self, conn: sa.Connection, find_work: Callable[[sa.Connection], Work | None], last_job: str
-    ) -> Checkpoint | None:
-        state, began = self.state, time.monotonic()
-        lease = Lease.take(state, conn, self.lease_name, self.job, self.lease_duration)
-        mark_orphans(state, conn, {self.job, last_job})
+    def _take(self, conn: sa.Connection, find_work: FindWork, last_job: str) -> Claimed | None:
+        state, name, began = self.state, self.job.job, time.monotonic()
+        lock_order(state, conn)
+        lease = Lease.take(state, conn, self.job.lease, name, self.lease_duration)
+        self._store_definition(conn)
         if (work := find_work(conn)) is None:
             lease.give_back(conn)
             return None
-        if isinstance(work, Run):
-            run_id = work.id
+        for job in {name, last_job}:
+            mark_orphans(state, conn, job)
+        if work.run:
+            run_id = work.run.id
             resume_run(state, conn, run_id)
         else:
+            if not work.refusal:
+                delete_abandoned_lists(state, conn, name, keep_scheduled=work.due_at is None)
             run_id = start_run(
                 state,
                 conn,
-                self.job,
+                name,
                 now=self.clock(),
-                slot=work.slot,
+                slot=work.due_at,
                 only_host=work.only_host,
-                fingerprint=self.fingerprint,
+                fingerprint=self.job.fingerprint,
             )
         # On a slow link a short lease would end before it could be renewed. These few statements measure the link.
         extension = timedelta(seconds=min(4 * (time.monotonic() - began), _LONGEST_EXTENSION))
         lease = replace(lease, duration=lease.duration + extension)
         lease.renew(conn)
-        return Checkpoint(conn, lease, run_id)
+        return Claimed(work, Checkpoint(conn, lease, run_id))
+
+    def _store_definition(self, conn: sa.Connection) -> None:
+        """A run by hand leaves the daemon's definition as it is, unless it is of other SQL."""
+        job = self.job
+        stored = {(each.queue, each.job): each for each in read_definitions(self.state, conn)}.get((job.queue, job.job))
+        if stored != job and (job.daemon or stored is None or stored.fingerprint != job.fingerprint):
+            store_definition(self.state, conn, job)

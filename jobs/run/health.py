@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
 
+from jobs.db.footprint import Footprint
 from jobs.result import RunResult
 from jobs.run.job import DatabaseJob, Job
 from jobs.run.overview import Overview
 from jobs.state.job_states import JobState
+from jobs.state.leases import Holder
 
 OVERDUE_AFTER = timedelta(minutes=1)  # long enough for a standby to take over
 OVERDUE_AT_WORK_AFTER = timedelta(hours=1)
@@ -51,6 +53,32 @@ def is_cured(job: Job, failure: RunResult, overview: Overview) -> bool:
     return last is not None and last.status == "success" and not last.scheduled_at and last.started_at > failed_at
 
 
+def waiting_for(job: Job, jobs: Sequence[Job], overview: Overview, now: datetime) -> Holder | None:
+    """The running job that keeps this one from its turn, directly or through others that are waiting too."""
+
+    def is_behind(other: Job) -> bool:
+        return bool(overview.jobs.get(other.name, JobState()).overdue(other.schedule, now))
+
+    if job.name in overview.running or not is_behind(job):
+        return None
+    line, others = [job], [other for other in jobs if other is not job]
+    for waiting in line:  # it grows on the way
+        for other in [other for other in others if _take_turns(waiting, other, overview)]:
+            if other.name in overview.running:
+                return overview.running[other.name]
+            others.remove(other)
+            if is_behind(other):
+                line.append(other)
+    return None
+
+
+def _take_turns(one: Job, other: Job, overview: Overview) -> bool:
+    if not (isinstance(one, DatabaseJob) and isinstance(other, DatabaseJob)):
+        return False
+    first, second = (overview.footprints.get(job.name, Footprint()) for job in (one, other))
+    return first.overlaps(second) or not (one.has_own_lease or other.has_own_lease)
+
+
 def _failing(job: Job, overview: Overview, own_failure: RunResult | None) -> Problem | None:
     for run in (own_failure, overview.verdicts.get(job.name)):
         if run is None or run.status == "success" or is_cured(job, run, overview):
@@ -74,9 +102,7 @@ def _overdue(job: Job, jobs: Sequence[Job], overview: Overview, now: datetime) -
     if not isinstance(job, DatabaseJob):
         return None
     late = overview.jobs.get(job.name, JobState()).overdue(job.schedule, now)
-    sharing = [other.name for other in jobs if isinstance(other, DatabaseJob) and not other.has_own_lease]
-    names = [job.name] if job.has_own_lease else sharing
-    holder = next((overview.running[name] for name in names if name in overview.running), None)
+    holder = overview.running.get(job.name) or waiting_for(job, jobs, overview, now)
     if late <= (OVERDUE_AT_WORK_AFTER if holder else OVERDUE_AFTER):
         return None
     if holder is None:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from config.errors import UsageError
+from config.jobfiles.options import Options
 from config.schedule import Schedule
+from jobs.db.footprint import Footprint
 from jobs.result import Finding, Report, RunResult
 from jobs.run.context import RunContext
 
@@ -34,12 +36,18 @@ class DatabaseJob(Job, ABC):
 
     # False for the jobs that release URLs: they share the queue's lease, so that they never overlap.
     has_own_lease = True
-    # A digest of the job's definition. An unfinished run is resumed only with the definition that it began with.
+    # A digest of the user's SQL. A run is resumed only with the SQL that it began with, and one that was stopped in
+    # the middle of its batches is finished before the next begins. A built-in job has none: any run does what is left.
     fingerprint: str | None = None
+    options = Options(catch_up=True)
     # Whether a run looks at every skipped URL, so that its held counts describe the whole queue.
     counts_held_urls = False
     # False if the settings have no use for this job. The daemon then starts without its tables.
     is_in_use = True
+
+    @abstractmethod
+    def footprint(self) -> Footprint:
+        """The tables that a run may use. Jobs that share one take turns."""
 
     @abstractmethod
     def preflight(self) -> None:

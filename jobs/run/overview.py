@@ -7,9 +7,11 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from config.times import utc_now
+from jobs.db.footprint import Footprint
 from jobs.result import Counts, Failure, RunResult
 from jobs.run.job import DatabaseJob, Job
 from jobs.state.daemons import DaemonRecord, live_daemons
+from jobs.state.definitions import of_our_jobs, read_definitions
 from jobs.state.job_states import JobState, read_jobs
 from jobs.state.leases import Holder, live_holders
 from jobs.state.runs import RUNS, last_complete_run
@@ -24,6 +26,7 @@ class Overview:
     running: Mapping[str, Holder] = field(default_factory=dict)  # by job, on any replica
     held: Counts | None = None  # of the last run that looked at every skipped URL
     daemons: Sequence[DaemonRecord] = ()
+    footprints: Mapping[str, Footprint] = field(default_factory=dict)  # by job
     # The last run that says whether the job works, without its counts. It is read only for jobs that may be failing.
     verdicts: Mapping[str, RunResult] = field(default_factory=dict)
 
@@ -37,7 +40,8 @@ def read_overview(state: State, jobs: Sequence[Job]) -> Overview:
         in_doubt = {job.name for job in jobs if job.name in states and _is_behind(job, states[job.name], now)}
         in_doubt.update(*(daemon.failing_commands for daemon in daemons))
         verdicts = _read_verdicts(state, conn, in_doubt) if in_doubt else {}
-    return Overview(states, running, last.result.counts if last else None, daemons, verdicts)
+        footprints = {each.job: each.footprint for each in read_definitions(state, conn) if each.queue == state.queue}
+    return Overview(states, running, last.result.counts if last else None, daemons, footprints, verdicts)
 
 
 def _is_behind(job: Job, stored: JobState, now: datetime) -> bool:
@@ -51,7 +55,7 @@ def _read_verdicts(state: State, conn: sa.Connection, jobs: Collection[str]) -> 
     c = runs.c
     has_ended = c.status.in_(("success", "partial", "failure"))
     is_retried = (c.status == "running") & (c.tries > _TRIES_AFTER_A_RESTART)
-    newest = sa.select(sa.func.max(c.id)).where(state.ours(runs), c.job.in_(jobs), c.only_host.is_(None))
+    newest = sa.select(sa.func.max(c.id)).where(of_our_jobs(state, conn, runs), c.job.in_(jobs), c.only_host.is_(None))
     ids = conn.scalars(newest.where(has_ended | is_retried).group_by(c.job)).all()
     if not ids:
         return {}

@@ -1,10 +1,10 @@
 """The one path of a database job, for the daemon and for `recrawl run`: claim, run, record."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from threading import Event
 
@@ -17,25 +17,38 @@ from config.times import utc_now
 from config.wording import counted
 from jobs.db.database import Database
 from jobs.db.liveness import Liveness
-from jobs.errors import Busy, Contention, Interrupted, LeaseLost, ReadOnly, RowRefused, Unreachable
+from jobs.errors import (
+    Busy,
+    Contention,
+    InDoubt,
+    Interrupted,
+    LeaseLost,
+    OutOfTurn,
+    ReadOnly,
+    RowRefused,
+    TooLate,
+    Unreachable,
+)
 from jobs.result import Counts, Failure, Report, RunResult, RunStatus
-from jobs.run.claims import Claim, NewRun, Work, owed_work
+from jobs.run.claims import Claim, Claimed
 from jobs.run.context import RunContext
 from jobs.run.job import DatabaseJob
 from jobs.run.lease_keeper import LeaseKeeper
 from jobs.run.listener import Listener
+from jobs.run.order import Neighbours, Order
+from jobs.run.owed import Work, owed_work, stopped_run
 from jobs.run.writer import DatabaseWriter, DryRunWriter, Writer
 from jobs.state.checkpoint import Checkpoint, retry_delay
-from jobs.state.job_states import ensure_job
-from jobs.state.leases import ensure_lease, instance_name, own_lease_name
-from jobs.state.runs import Run
+from jobs.state.definitions import Definition
+from jobs.state.leases import instance_name
+from jobs.state.runs import last_begun_run, last_scheduled_run
 from jobs.state.store import StateStore
 from jobs.state.tables import State
 
 log = structlog.get_logger()
 
 _MANUAL_TRIES = 4
-_OTHER_JOB_PATIENCE = 3  # seconds: a job that shares our lease may take it every minute, for a moment
+_OTHER_JOB_PATIENCE = 3  # seconds: a job on the same table may run every minute, for a moment
 
 
 class Runner:
@@ -54,110 +67,178 @@ class Runner:
     ) -> None:
         self._database, self._store, self._settings = database, store, settings
         self._liveness, self._listener, self._stop, self._clock = liveness, listener, stop, clock
-        self._told_of_edit: set[int] = set()
+        self._order = Order()
+
+    def set_jobs(self, jobs: Sequence[DatabaseJob]) -> None:
+        """The jobs for which `run_due` will be called, in their order."""
+        self._order.set_jobs(jobs)
 
     def run_due(self, job: DatabaseJob, since: datetime) -> float | None:
-        """Run what is owed for the scheduled times after `since`.
+        """Run what is owed for the scheduled times after `since`, if it is the job's turn.
 
         Returns the seconds after which to ask again, or None if nothing is left before the next scheduled time.
         """
-        state = self._store.for_writing()
-
-        def find_work(conn: sa.Connection) -> Work | None:
-            # The clock is read at each look: the wait for a connection or the lease may outlast a scheduled time.
-            work = owed_work(state, conn, job.name, job.schedule, since=since, now=self._clock())
-            return None if isinstance(work, Run) and self._was_edited(job, work) else work
-
-        def find_work_past_its_retry_delay(conn: sa.Connection) -> Work | None:
-            work = find_work(conn)
-            return None if isinstance(work, Run) and work.seconds_until_retry else work
-
+        state, order = self._store.for_writing(), self._order
+        order.announce(state)
+        definition = order.definitions.get(job.name) or order.define(state, job)
         with state.database.connect() as conn:
-            work = find_work(conn)
-        if work is None:
-            return None
-        if isinstance(work, Run) and work.seconds_until_retry:
-            return work.seconds_until_retry
+            work = owed_work(state, conn, definition, job.schedule, since=since, now=self._clock())
+        if work is None or work.due_at is None or work.seconds_until_retry:
+            order.places.pop(job.name, None)
+            return work.seconds_until_retry if work else None
+        if job.name not in order.places:  # its tables may have changed since its last run
+            definition = order.define(state, job)
+            if job.name in order.definitions:
+                order.definitions[job.name] = definition
+        find_work = partial(self._work_in_turn, state, job, definition, since)
         began = time.monotonic()
         try:
-            checkpoint = self._claim(state, job).take(find_work_past_its_retry_delay)
-        except Busy:
+            with state.database.connect() as conn:  # first without a lock, so that waiting delays nobody
+                find_work(conn, is_claiming=False)
+            claimed = self._claim(state, definition).take(partial(find_work, is_claiming=True))
+        except Busy as busy:
+            if job.name not in order.places:
+                log.debug("run waiting", job=job.name, detail=str(busy))
+            order.keep_place(job.name, work.due_at, self._clock())
             return 1
-        if checkpoint is None or self._run_and_record(job, checkpoint, began).status == "success":
+        order.places.pop(job.name, None)
+        if claimed is None or self._run_and_record(job, claimed, began).status == "success":
             return 0
-        return retry_delay(checkpoint.run.tries)
+        return retry_delay(claimed.checkpoint.run.tries)
 
     def run_now(self, job: DatabaseJob, *, only_host: str | None = None) -> RunResult:
-        """A manual run. It uses up no scheduled time, and outlasts a lost connection by a few tries."""
-        claim = self._claim(self._store.for_writing(), job)
-        work: Work = NewRun(only_host=only_host)
-        result = None
-        for tries in range(1, _MANUAL_TRIES + 1):
+        """A manual run. It uses up no scheduled time. If an earlier run was stopped halfway, that is finished first."""
+        state = self._store.for_writing()
+        claim = self._claim(state, self._order.define(state, job))
+        while True:
             began = time.monotonic()
-            try:
-                checkpoint = self._take_for_manual_run(claim, work)
-                work, result = checkpoint.run, self._run_and_record(job, checkpoint, began)
-            except (Unreachable, ReadOnly):
-                if result is None:
-                    raise
-            is_passing = result.error is not None and result.error.code in (Unreachable.code, ReadOnly.code)
-            if not is_passing or tries == _MANUAL_TRIES or self._stop.wait(retry_delay(tries)):
-                break
-        assert result is not None
-        return result
+            claimed = self._take_by_hand(
+                claim, lambda conn: Work(run=stopped_run(state, conn, claim.job), only_host=only_host)
+            )
+            if claimed.work.run:
+                log.info("finishing a stopped run first", job=job.name, started_at=claimed.work.run.result.started_at)
+            result = self._run_by_hand(job, claim, claimed, began)
+            if claimed.work.run is None or (result.error and result.error.code != InDoubt.code):
+                return result
 
     def dry_run(self, job: DatabaseJob, *, only_host: str | None = None) -> RunResult:
         """The run is claimed in scratch state, so it needs no lease and leaves no trace."""
-        checkpoint = self._take_for_manual_run(self._claim(self._store.scratch(), job), NewRun(only_host=only_host))
-        result = self._run_under_lease(job.name, job.dry_run, checkpoint, DryRunWriter(checkpoint), time.monotonic())
+        state = self._store.scratch()
+        claimed = self._take_by_hand(
+            self._claim(state, self._order.define(state, job)), lambda _: Work(only_host=only_host)
+        )
+        result = self._run_under_lease(job, job.dry_run, claimed, DryRunWriter(claimed.checkpoint), time.monotonic())
         result = replace(result, dry_run=True)
         self._listener.finished(result, Counts())
         return result
 
-    def _claim(self, state: State, job: DatabaseJob) -> Claim:
-        lease_name = own_lease_name(state, job.name) if job.has_own_lease else state.queue
-        ensure_lease(state, lease_name)
-        ensure_job(state, job.name)
-        return Claim(
-            state=state,
-            job=job.name,
-            fingerprint=job.fingerprint,
-            lease_name=lease_name,
-            lease_duration=self._settings.lease_duration,
-            clock=self._clock,
-        )
+    def warn_if_edited(self, job: DatabaseJob) -> None:
+        state = self._store.for_writing()
+        with state.database.connect() as conn:
+            run = last_begun_run(state, conn, job.name) if job.fingerprint else None
+        if run and run.fingerprint != job.fingerprint and run.result.status != "success" and not run.is_final:
+            detail = f"It was edited while a run was unfinished. To run it before its next time: recrawl run {job.name}"
+            log.warning("run not resumed", job=job.name, detail=detail)
 
-    def _take_for_manual_run(self, claim: Claim, work: Work) -> Checkpoint:
+    def _claim(self, state: State, job: Definition) -> Claim:
+        return Claim(state=state, job=job, lease_duration=self._settings.lease_duration, clock=self._clock)
+
+    def _work_in_turn(
+        self,
+        state: State,
+        job: DatabaseJob,
+        definition: Definition,
+        since: datetime,
+        conn: sa.Connection,
+        *,
+        is_claiming: bool,
+    ) -> Work | None:
+        """Raises Busy if the job must wait for another."""
+        now = self._clock()  # at each look: the wait for a connection or the lease may outlast a scheduled time
+        work = owed_work(state, conn, definition, job.schedule, since=since, now=now)
+        if work is None or work.due_at is None or work.seconds_until_retry:
+            return None
+        neighbours = Neighbours(self._order, state, conn, definition, now)
+        if refusal := neighbours.refusal(work, job.options.catch_up):
+            neighbours.require_none_running(only_twins=True)
+            is_of_this_time = work.run is not None and work.run.result.scheduled_at == work.due_at
+            return Work(due_at=work.due_at, run=work.run if is_of_this_time else None, refusal=refusal)
+        neighbours.require_none_running()
+        neighbours.require_turn(work.due_at, job.options.catch_up)
+        if is_claiming:
+            neighbours.shut_out_frozen()
+        return work
+
+    def _take_by_hand(self, claim: Claim, find_work: Callable[[sa.Connection], Work]) -> Claimed:
+        """It does not wait for its turn, but never runs beside a job on the same table."""
+
+        def find_work_alone(conn: sa.Connection) -> Work:
+            neighbours = Neighbours(self._order, claim.state, conn, claim.job, self._clock())
+            neighbours.require_none_running()
+            neighbours.shut_out_frozen()
+            return find_work(conn)
+
         deadline = time.monotonic() + _OTHER_JOB_PATIENCE
         while True:
             try:
-                checkpoint = claim.take(lambda _: work)
-                assert checkpoint is not None
-                return checkpoint
+                claimed = claim.take(find_work_alone)
+                assert claimed is not None
+                return claimed
             except Busy as busy:
-                if busy.job == claim.job or time.monotonic() > deadline or self._stop.wait(0.1):
+                if busy.job == claim.job.job or time.monotonic() > deadline or self._stop.wait(0.1):
                     raise
 
-    def _was_edited(self, job: DatabaseJob, run: Run) -> bool:
-        if run.fingerprint != job.fingerprint and run.id not in self._told_of_edit:
-            self._told_of_edit.add(run.id)
-            detail = f"It was edited while a run was unfinished. To run it before its next time: recrawl run {job.name}"
-            log.warning("run not resumed", job=job.name, detail=detail)
-        return run.fingerprint != job.fingerprint
+    def _run_by_hand(self, job: DatabaseJob, claim: Claim, claimed: Claimed, began: float) -> RunResult:
+        """It outlasts a lost connection by a few tries."""
+        result = self._run_and_record(job, claimed, began)
+        for tries in range(1, _MANUAL_TRIES):
+            error = result.error
+            is_passing = error and not error.is_final and error.code in (Unreachable.code, ReadOnly.code)
+            if not is_passing or self._stop.wait(retry_delay(tries)):
+                break
+            with suppress(Unreachable, ReadOnly):
+                began = time.monotonic()
+                again = self._take_by_hand(claim, lambda _: Work(run=claimed.checkpoint.run))
+                result = self._run_and_record(job, again, began)
+        return result
 
-    def _run_and_record(self, job: DatabaseJob, checkpoint: Checkpoint, began: float) -> RunResult:
-        writer = DatabaseWriter(self._database, checkpoint, self._stop)
-        result = self._record(checkpoint, self._run_under_lease(job.name, job.run, checkpoint, writer, began))
+    def _run_and_record(self, job: DatabaseJob, claimed: Claimed, began: float) -> RunResult:
+        work, checkpoint = claimed
+        if work.refusal:
+            result = self._left_out(claimed, work.refusal)
+        else:
+            writer = DatabaseWriter(self._database, checkpoint, self._stop)
+            result = self._run_under_lease(job, job.run, claimed, writer, began)
+        result = self._record(checkpoint, result)
         self._listener.finished(result, result.counts - checkpoint.run.result.counts)
         return result
 
+    def _left_out(self, claimed: Claimed, refusal: TooLate) -> RunResult:
+        """Leaving out one time is what cron would have done. But a job that never gets to run is failing."""
+        work, checkpoint = claimed
+        state, run, failure = checkpoint.state, checkpoint.run.result, Failure.of(refusal)
+        assert work.due_at is not None
+        with state.database.connect() as conn:
+            previous = last_scheduled_run(state, conn, run.job, until=work.due_at - timedelta(milliseconds=1))
+        status: RunStatus = "failure"
+        if work.run and work.run.result.error and work.run.result.status != "interrupted":
+            failure = failure._replace(message=f"{work.run.result.error.message} {failure.message}")
+        elif previous and previous.result.error and previous.result.error.code in (TooLate.code, OutOfTurn.code):
+            again = "Its time before was left out too. If another job holds it up, schedule it later."
+            failure = failure._replace(message=f"{failure.message} {again}")
+        else:
+            status = "interrupted"
+        seconds = run.duration_seconds or 0
+        return replace(run, status=status, finished_at=self._clock(), duration_seconds=seconds, error=failure)
+
     def _run_under_lease(
-        self, job: str, work: Callable[[RunContext], Report], checkpoint: Checkpoint, writer: Writer, began: float
+        self, job: DatabaseJob, work: Callable[[RunContext], Report], claimed: Claimed, writer: Writer, began: float
     ) -> RunResult:
-        self._listener.started(job)
+        checkpoint = claimed.checkpoint
+        self._listener.started(job.name)
         with LeaseKeeper(checkpoint, self._liveness.current(), self._stop) as keeper:
             ctx = RunContext(
-                job=job,
+                job=job.name,
                 checkpoint=checkpoint,
                 writer=writer,
                 listener=self._listener,
@@ -165,6 +246,8 @@ class Runner:
                 stop=self._stop,
                 lease_keeper=keeper,
                 liveness=self._liveness,
+                is_manual=claimed.work.due_at is None,
+                timeout=job.options.timeout,
             )
             status, report, error = _ending(ctx, work)
         before = checkpoint.run.result
@@ -175,6 +258,7 @@ class Runner:
             duration_seconds=(before.duration_seconds or 0) + time.monotonic() - began,
             instance=instance_name(),
             counts=checkpoint.counts,
+            steps=checkpoint.steps,
             report=report,
             error=error,
         )

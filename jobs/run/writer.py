@@ -15,9 +15,9 @@ Write = Callable[[sa.Connection], Progress]
 
 class Writer(Protocol):
     def commit(self, write: Write, *, would: Callable[[], Progress] = Progress) -> None:
-        """Call `write` in a transaction, and commit the step that it returns along with it.
+        """Call `write` in a transaction, and commit the progress that it returns along with it.
 
-        A dry run notes the step that `would` returns instead.
+        A dry run notes the progress that `would` returns instead.
         """
 
     def commit_whole(self, write: Write, *, would: Callable[[], Progress], while_waiting: Callable[[], None]) -> None:

@@ -15,7 +15,6 @@ from jobs.state.tables import State, declare
 
 ATTEMPTS = declare(
     "attempts",
-    "0001",
     key_id=sa.BigInteger,
     key_text=sa.Text,
     url_crc=sa.BigInteger,  # so that the attempts do not pass to another URL that reuses the key

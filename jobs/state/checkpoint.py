@@ -1,4 +1,4 @@
-"""A claimed run's progress. Each batch commits together with its step, and only while the lease is still ours."""
+"""A claimed run's progress. Each batch commits together with its progress, and only while the lease is still ours."""
 
 import threading
 import time
@@ -8,11 +8,13 @@ from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
 
-from jobs.result import Counts, RunResult
+from jobs.errors import LeaseLost
+from jobs.result import Counts, RunResult, StepResult
 from jobs.state.history import prune
-from jobs.state.job_states import note_success
+from jobs.state.job_states import excuse, note_success
 from jobs.state.leases import Lease
-from jobs.state.postponed_keys import add_list, delete_list, read_lists
+from jobs.state.position import Position
+from jobs.state.postponed_keys import add_list, delete_list, delete_lists_of, read_lists
 from jobs.state.runs import advance_run, end_run, read_run
 
 _LONGEST_RETRY_DELAY = 300
@@ -25,43 +27,62 @@ def retry_delay(tries: int) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
+    """What one commit adds to a run."""
+
     counts: Counts = field(default_factory=Counts)
-    position: str | None = None  # the new cursor, encoded
+    position: Position | None = None
+    steps: Sequence[StepResult] | None = None  # all of a script's steps so far
     postponed: Sequence[str] = ()  # lists of keys to come back to
-    revisited: int | None = None  # the id of the list that this step came back to
+    revisited: int | None = None  # the id of the list that this commit came back to
 
 
 class Checkpoint:
     def __init__(self, conn: sa.Connection, lease: Lease, run_id: int) -> None:
         self.state, self.lease = lease.state, lease
         self.run = read_run(self.state, conn, run_id)  # as it was when this try began
-        self.counts, self.position = self.run.result.counts, self.run.position
+        self.counts, self.position, self.steps = self.run.result.counts, self.run.position, self.run.result.steps
         self.postponed = read_lists(self.state, conn, run_id)
         self.renewed_at = time.monotonic()
         self._updating = threading.Lock()
 
     def commit(
-        self, transaction: AbstractContextManager[sa.Connection], work: Callable[[sa.Connection], Progress]
+        self,
+        transaction: AbstractContextManager[sa.Connection],
+        work: Callable[[sa.Connection], Progress],
+        *,
+        renews_lease: bool = True,
     ) -> None:
-        """Do `work` in the crawler's database and note the step that it returns: both happen, or neither."""
+        """Do `work` in the crawler's database and note the progress that it returns: both happen, or neither.
+
+        Above READ COMMITTED, a long transaction cannot renew the lease, whose row has changed since it began. It is
+        still kept from committing late, because whoever takes the run over changes the run's row.
+        """
         if self.state.database.is_in_memory:  # with STATE_ENABLED=false there is no transaction across both
             with transaction as conn:
-                step = work(conn)
-            self.record(step)
+                progress = work(conn)
+            self.record(progress)
             return
         with transaction as conn:
-            step = work(conn)
-            postponed = self._write(conn, step)
-        self._committed(step, postponed)
+            progress = work(conn)
+            if renews_lease:
+                self.lease.renew(conn)
+            postponed = self._write(conn, progress)
+        self._committed(progress, postponed, has_renewed=renews_lease)
 
-    def record(self, step: Progress) -> None:
-        """Note a step that changed none of the crawler's rows. An empty step just renews the lease."""
-        self._committed(step, self.state.database.write(lambda conn: self._write(conn, step)))
+    def record(self, progress: Progress) -> None:
+        """Note progress that changed none of the crawler's rows. An empty one just renews the lease."""
+
+        def write(conn: sa.Connection) -> dict[int, str]:
+            self.lease.renew(conn)
+            return self._write(conn, progress)
+
+        self._committed(progress, self.state.database.write(write), has_renewed=True)
 
     def close(self, result: RunResult, history_limit: int) -> RunResult:
         """Record the end and give the lease back. Safe to repeat. The counts returned are the database's own."""
         state, run = self.state, self.run
         delay = retry_delay(run.tries) if result.status in ("failure", "partial") else 0
+        has_tried_every_row = result.status == "partial" or result.report.rows_failed > 0
 
         def write(conn: sa.Connection) -> RunResult:
             self.lease.give_back(conn)
@@ -69,24 +90,31 @@ class Checkpoint:
             if result.status == "success" and not run.only_host:
                 success = max(filter(None, (result.finished_at, result.scheduled_at)))  # our clock may be behind
                 note_success(state, conn, result.job, success)
+            elif result.status == "interrupted" and result.error and result.error.is_final and result.scheduled_at:
+                excuse(state, conn, result.job, result.scheduled_at)  # it was left out on purpose
+            if has_tried_every_row and not result.scheduled_at:  # nothing resumes such a run
+                delete_lists_of(state, conn, [run.id])
             stored = read_run(state, conn, run.id).result
             prune(state, conn, result.job, history_limit)
-            return replace(result, counts=stored.counts, outcomes=stored.outcomes)
+            return replace(result, counts=stored.counts, outcomes=stored.outcomes, steps=stored.steps)
 
         return state.database.write(write)
 
-    def _write(self, conn: sa.Connection, step: Progress) -> dict[int, str]:
-        self.lease.renew(conn)
-        advance_run(self.state, conn, self.run.id, step.counts, step.position)
-        if step.revisited:
-            delete_list(self.state, conn, step.revisited)
-        return {add_list(self.state, conn, self.run.id, keys): keys for keys in step.postponed}
+    def _write(self, conn: sa.Connection, progress: Progress) -> dict[int, str]:
+        has_news = progress.position or progress.steps or progress.counts != Counts()
+        if has_news and not advance_run(self.state, conn, self.run, progress.counts, progress.position, progress.steps):
+            raise LeaseLost
+        if progress.revisited:
+            delete_list(self.state, conn, progress.revisited)
+        return {add_list(self.state, conn, self.run.id, keys): keys for keys in progress.postponed}
 
-    def _committed(self, step: Progress, postponed: dict[int, str]) -> None:
-        self.renewed_at = time.monotonic()
+    def _committed(self, progress: Progress, postponed: dict[int, str], *, has_renewed: bool) -> None:
+        if has_renewed:
+            self.renewed_at = time.monotonic()
         with self._updating:  # two batches and a renewal may overlap
-            self.counts += step.counts
-            self.position = step.position or self.position
-            if step.revisited or postponed:
-                self.postponed.pop(step.revisited or 0, None)
+            self.counts += progress.counts
+            self.position = progress.position or self.position
+            self.steps = tuple(progress.steps or self.steps)
+            if progress.revisited or postponed:
+                self.postponed.pop(progress.revisited or 0, None)
                 self.postponed |= postponed

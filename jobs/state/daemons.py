@@ -12,7 +12,6 @@ from jobs.state.tables import Instant, State, declare
 
 DAEMONS = declare(
     "daemons",
-    "0003",
     instance=sa.Text,
     version=sa.Text,
     started_at=Instant,
@@ -44,8 +43,6 @@ class SignOfLife:
 
 def live_daemons(state: State, conn: sa.Connection) -> list[DaemonRecord]:
     """The oldest comes first."""
-    if not state.has(DAEMONS):
-        return []
     daemons = state.table(DAEMONS)
     alive = daemons.select().where(state.ours(daemons), daemons.c.alive_until > state.database.clock)
     return [
@@ -61,12 +58,19 @@ def live_daemons(state: State, conn: sa.Connection) -> list[DaemonRecord]:
     ]
 
 
+def live_instances(state: State, conn: sa.Connection) -> set[str]:
+    """Of every queue."""
+    c = state.table(DAEMONS).c
+    return set(conn.scalars(sa.select(c.instance).where(c.alive_until > state.database.clock)))
+
+
 def record_alive(state: State, conn: sa.Connection, sign: SignOfLife) -> None:
     """A daemon that is new here also deletes the rows of the dead, so restarts do not make the table grow."""
     daemons, clock = state.table(DAEMONS), state.database.clock
     news = {
         "seen_at": clock,
         "alive_until": clock + round(sign.valid_for * 1000),
+        "settings": json.dumps(sign.settings),
         "failing_commands": json.dumps(sorted(sign.failing_commands)),
     }
     if conn.execute(daemons.update().where(_is(state, [instance_name()])).values(news)).rowcount:
@@ -74,10 +78,8 @@ def record_alive(state: State, conn: sa.Connection, sign: SignOfLife) -> None:
     dead = sa.select(daemons.c.instance).where(state.ours(daemons), daemons.c.alive_until <= clock)
     if instances := conn.scalars(dead).all():
         conn.execute(daemons.delete().where(_is(state, instances), daemons.c.alive_until <= clock))
-    started_at, settings = clock - round(sign.uptime * 1000), json.dumps(sign.settings)
-    state.insert(
-        conn, daemons, instance=instance_name(), version=sign.version, started_at=started_at, settings=settings, **news
-    )
+    started_at = clock - round(sign.uptime * 1000)
+    state.insert(conn, daemons, instance=instance_name(), version=sign.version, started_at=started_at, **news)
 
 
 def record_stopped(state: State, conn: sa.Connection) -> None:

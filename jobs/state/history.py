@@ -20,12 +20,16 @@ def recent_runs(state: State, conn: sa.Connection, *, job: str | None, limit: in
     running = live_holders(state, conn)
     results = [run.result for run in newest_runs(state, conn, job=job, limit=limit)]
     running |= live_holders(state, conn)  # a run may have begun or ended between the reads
-    return [
-        replace(result, status="interrupted", error=ORPHANED)
-        if result.status == "running" and result.job not in running
-        else result
-        for result in results
-    ]
+    return [_as_it_stands(result, is_alive=result.job in running) for result in results]
+
+
+def _as_it_stands(result: RunResult, *, is_alive: bool) -> RunResult:
+    if result.status != "running":
+        return result
+    if not is_alive:
+        return replace(result, status="interrupted", error=ORPHANED)
+    steps = (replace(step, status="running") if step.status == "in_doubt" else step for step in result.steps)
+    return replace(result, steps=tuple(steps))
 
 
 def record_command(state: State, result: RunResult, limit: int) -> None:

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from jobs.state.bulk import id_pages
 from jobs.state.tables import State, declare
 
-HOST_RELEASES = declare("host_releases", "0001", id=sa.BigInteger, counts=sa.Text)
+HOST_RELEASES = declare("host_releases", id=sa.BigInteger, counts=sa.Text)
 _ROWS_PER_READ = 20
 
 

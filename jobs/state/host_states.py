@@ -40,7 +40,7 @@ class HostState(NamedTuple):
         return range(self.down_since, self.back_at)
 
 
-HOSTS = declare("hosts", "0004", host_id=sa.BigInteger, host=sa.Text, **dict.fromkeys(HostState._fields, sa.BigInteger))
+HOSTS = declare("hosts", host_id=sa.BigInteger, host=sa.Text, **dict.fromkeys(HostState._fields, sa.BigInteger))
 UNKNOWN_HOST = HostState()
 _ROWS_AT_ONCE = 5000
 
@@ -49,7 +49,7 @@ def count_down(state: State, conn: sa.Connection) -> int:
     """How many hosts seemed down at the last reset."""
     hosts = state.table(HOSTS)
     query = sa.select(sa.func.count()).where(state.ours(hosts), hosts.c.failed_rounds > 0)
-    return conn.execute(query).scalar_one() if state.has(HOSTS) else 0
+    return conn.execute(query).scalar_one()
 
 
 class HostStates:
@@ -90,7 +90,7 @@ class HostStates:
     def _read(self, ids: list[int]) -> dict[int, HostState]:
         found = self._below._read(ids) if self._below else {}
         columns = [self._table.c[name] for name in ("host_id", *HostState._fields)]
-        for start in range(0, len(ids), _ROWS_AT_ONCE) if self._state.has(HOSTS) else ():
+        for start in range(0, len(ids), _ROWS_AT_ONCE):
             query = sa.select(*columns).where(self._among(ids[start : start + _ROWS_AT_ONCE]))
             with self._state.database.connect() as conn:
                 flat = self._state.database.dialect.integers(conn, query)
@@ -99,10 +99,7 @@ class HostStates:
         return found
 
     def _id_pages(self, wanted: Condition) -> Iterator[list[int]]:
-        if self._state.has(HOSTS):
-            yield from id_pages(
-                self._state, self._table.c.host_id, self._state.ours(self._table) & wanted, _ROWS_AT_ONCE
-            )
+        return id_pages(self._state, self._table.c.host_id, self._state.ours(self._table) & wanted, _ROWS_AT_ONCE)
 
     def _among(self, ids: Sequence[int]) -> Condition:
         return self._state.ours(self._table) & in_integers(self._table.c.host_id, ids)

@@ -1,16 +1,16 @@
 """`recrawl_jobs`: what is known of each job between runs. That is its schedule, its pause and its last success."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 
 from config.schedule import Schedule
+from jobs.state.definitions import of_our_jobs
 from jobs.state.tables import Instant, State, declare
 
 JOBS = declare(
     "jobs",
-    "0001",
     job=sa.Text,
     schedule=sa.Text,
     scheduled_since=Instant,
@@ -50,9 +50,19 @@ def tolerated_skew(schedule: Schedule, now: datetime) -> timedelta:
 
 
 def read_jobs(state: State, conn: sa.Connection) -> dict[str, JobState]:
+    """An SQL job that several queues share has one pause, and one last success."""
     jobs = state.table(JOBS)
-    query = sa.select(jobs.c.job, *(jobs.c[name] for name in vars(JobState()))).where(state.ours(jobs))
-    return {job: JobState(*values) for job, *values in conn.execute(query)}
+    query = sa.select(jobs.c.queue, jobs.c.job, *(jobs.c[name] for name in vars(JobState())))
+    rows = conn.execute(query.where(of_our_jobs(state, conn, jobs))).all()
+    found = {job: JobState(*values) for queue, job, *values in rows if queue == state.queue}
+    for row in rows:
+        known = found.get(row.job, JobState())
+        found[row.job] = replace(
+            known,
+            paused_until=max(filter(None, (known.paused_until, row.paused_until)), default=None),
+            last_success_at=max(filter(None, (known.last_success_at, row.last_success_at)), default=None),
+        )
+    return found
 
 
 def ensure_job(state: State, job: str) -> None:
@@ -64,16 +74,31 @@ def register(state: State, job: str, schedule: Schedule, now: datetime) -> datet
     with state.database.connect() as conn:
         known = read_jobs(state, conn).get(job, JobState())
     since = known.scheduled_since
-    if known.schedule == schedule.identity and since and since <= now + tolerated_skew(schedule, now):
-        return since
-    ensure_job(state, job)
-    state.database.write(lambda conn: _update(state, conn, job, schedule=schedule.identity, scheduled_since=now))
-    return now
+    if not (
+        since
+        and since <= now + tolerated_skew(schedule, now)
+        and schedule.is_respelling_of(known.schedule or "off", since=since, now=now)
+    ):
+        since = now
+    if (known.schedule, known.scheduled_since) != (schedule.identity, since):
+        ensure_job(state, job)
+        state.database.write(lambda conn: _update(state, conn, job, schedule=schedule.identity, scheduled_since=since))
+    return since
 
 
 def set_pause(state: State, job: str, until: datetime | None) -> None:
+    jobs = state.table(JOBS)
     ensure_job(state, job)
-    state.database.write(lambda conn: _update(state, conn, job, paused_until=until))
+    state.database.write(
+        lambda conn: conn.execute(jobs.update().where(of_our_jobs(state, conn, jobs, job)).values(paused_until=until))
+    )
+
+
+def excuse(state: State, conn: sa.Connection, job: str, time: datetime) -> None:
+    """The job is not overdue for this scheduled time, or for any before it."""
+    jobs = state.table(JOBS)
+    is_earlier = of_our_jobs(state, conn, jobs, job) & (jobs.c.scheduled_since < time)
+    conn.execute(jobs.update().where(is_earlier).values(scheduled_since=time))
 
 
 def note_success(state: State, conn: sa.Connection, job: str, at: datetime) -> None:

@@ -15,10 +15,13 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs.errors import Busy, LeaseLost
+from jobs.state.definitions import shared_jobs
 from jobs.state.tables import State, declare
 
 # The `queue` column holds the lease's name. `expires_at` is 0 once the lease has been given back.
-LEASES = declare("leases", "0001", holder=sa.Text, job=sa.Text, token=sa.BigInteger, expires_at=sa.BigInteger)
+LEASES = declare("leases", holder=sa.Text, job=sa.Text, token=sa.BigInteger, expires_at=sa.BigInteger)
+
+ORDER = "/order"  # a row that nobody holds: claims lock it, and so go one at a time
 
 
 @cache
@@ -26,13 +29,28 @@ def instance_name() -> str:
     return f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(2)}"  # containers share both name and pid
 
 
-def own_lease_name(state: State, job: str) -> str:
+def own_lease_name(queue: str, job: str) -> str:
     """For a job that does not share the queue's lease, which has the queue's name."""
-    return f"{state.queue[:120]}/{job}"  # the column holds 191 characters
+    return f"{queue[:120]}/{job}"  # the column holds 191 characters
 
 
 def ensure_lease(state: State, name: str) -> None:
     state.ensure_row(state.table(LEASES), {"queue": name})
+
+
+def lock_order(state: State, conn: sa.Connection) -> None:
+    """Until this transaction ends, no other can claim a run. It writes the row, so that it holds on Galera too."""
+    leases = state.table(LEASES)
+    conn.execute(leases.update().where(leases.c.queue == ORDER).values(token=leases.c.token + 1))
+
+
+def revoke(state: State, conn: sa.Connection, name: str) -> bool:
+    """End a lease that has run out, so that a process which was only frozen cannot go on. False if it was renewed."""
+    leases = state.table(LEASES)
+    has_run_out = (leases.c.queue == name) & (leases.c.expires_at <= state.database.clock)
+    return bool(
+        conn.execute(leases.update().where(has_run_out).values(expires_at=0, token=leases.c.token + 1)).rowcount
+    )
 
 
 class Holder(NamedTuple):
@@ -50,19 +68,24 @@ class Holder(NamedTuple):
 
 def last_holder(state: State, conn: sa.Connection, name: str) -> Holder | None:
     """Whoever took the lease and has not given it back, even if it has run out."""
-    return _last_holders(state, conn).get(name)
+    return last_holders(state, conn).get(name)
 
 
 def live_holders(state: State, conn: sa.Connection) -> dict[str, Holder]:
     """This queue's jobs that are running, on any replica."""
-    return {
-        holder.job: holder
-        for name, holder in _last_holders(state, conn).items()
-        if holder.seconds_left > 0 and name in (state.queue, own_lease_name(state, holder.job))
-    }
+    shared = shared_jobs(state, conn)
+
+    def is_ours(name: str, job: str) -> bool:
+        return name == state.queue or any(
+            name == own_lease_name(queue, job) for queue in (state.queue, *shared.get(job, ()))
+        )
+
+    holders = last_holders(state, conn).items()
+    return {holder.job: holder for name, holder in holders if holder.seconds_left > 0 and is_ours(name, holder.job)}
 
 
-def _last_holders(state: State, conn: sa.Connection) -> dict[str, Holder]:
+def last_holders(state: State, conn: sa.Connection) -> dict[str, Holder]:
+    """By the lease's name, for every queue."""
     c = state.table(LEASES).c
     query = sa.select(c.queue, c.holder, c.job, c.expires_at - state.database.clock).where(c.expires_at > 0)
     return {name: Holder(holder, job, left / 1000) for name, holder, job, left in conn.execute(query)}
@@ -99,10 +122,7 @@ class Lease:
         leases = self.state.table(LEASES)
         update = leases.update().where(leases.c.queue == self.name, leases.c.token == self.token, only_if)
         if not conn.execute(update.values(expires_at=end)).rowcount:
-            raise LeaseLost(
-                "This process stalled for longer than its lease, and another has taken over. "
-                "If that happens often, raise RECRAWL_LEASE_DURATION."
-            )
+            raise LeaseLost
 
 
 def _end(state: State, duration: timedelta) -> sa.ColumnElement[int]:

@@ -10,7 +10,6 @@ from jobs.state.tables import Instant, State, declare
 
 NOTICES = declare(
     "notices",
-    "0003",
     subject=sa.Text,
     kind=sa.Text,
     since=Instant,

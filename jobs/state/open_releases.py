@@ -16,7 +16,6 @@ from jobs.state.tables import State, declare
 
 OPEN_RELEASES = declare(
     "open_releases",
-    "0004",
     id=sa.BigInteger,
     run_id=sa.BigInteger,
     released_at=sa.BigInteger,
@@ -43,7 +42,7 @@ def add_release(state: State, conn: sa.Connection, release: Release) -> None:
 def read_releases(state: State) -> Iterator[tuple[int, Release]]:
     """Each with the id of its row, oldest first."""
     table = state.table(OPEN_RELEASES)
-    for ids in id_pages(state, table.c.id, state.ours(table), _ROWS_PER_READ) if state.has(OPEN_RELEASES) else ():
+    for ids in id_pages(state, table.c.id, state.ours(table), _ROWS_PER_READ):
         with state.database.connect() as conn:
             rows = conn.execute(table.select().where(table.c.id.in_(ids)).order_by(table.c.id)).all()
         for row in rows:
@@ -52,8 +51,6 @@ def read_releases(state: State) -> Iterator[tuple[int, Release]]:
 
 def latest_release_time(state: State) -> int:
     table = state.table(OPEN_RELEASES)
-    if not state.has(OPEN_RELEASES):
-        return 0
     with state.database.connect() as conn:
         return conn.scalar(sa.select(sa.func.max(table.c.released_at)).where(state.ours(table))) or 0
 

@@ -1,20 +1,22 @@
 """`recrawl_runs`: one row for each run, with its cursor, its counts and how it ended."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import sqlalchemy as sa
 
 from jobs.db.dialect import Condition
-from jobs.result import Counts, Failure, Outcomes, Report, RunResult
+from jobs.result import Counts, Failure, Report, RunResult, StepResult
+from jobs.state.definitions import of_our_jobs
 from jobs.state.leases import instance_name
-from jobs.state.run_details import RUN_DETAILS, add_to_details, delete_details, set_details
+from jobs.state.position import Position
+from jobs.state.run_facts import RUN_FACTS, RunFacts, change_facts, delete_facts, load_facts
 from jobs.state.tables import Instant, State, declare
 
 RUNS = declare(
     "runs",
-    "0001",
     id=sa.Integer,
     job=sa.Text,
     slot=Instant,  # the scheduled time, where it must be unique; a crontab command runs on every host
@@ -31,10 +33,10 @@ RUNS = declare(
     rows_locked=sa.BigInteger,
     error_code=sa.Text,
     error_message=sa.Text,
-    **{name: sa.BigInteger for name in vars(Counts()) if name not in RUN_DETAILS.c},
+    rows_affected=sa.BigInteger,
 )
 
-ORPHANED = Failure("orphaned", "Its process died or stalled. A scheduled run is resumed; repeat a manual one.")
+ORPHANED = Failure("orphaned", "Its process died or stalled. A scheduled run is resumed where that is safe.")
 _LONGEST_MESSAGE = 2000
 
 
@@ -47,8 +49,13 @@ class Run:
     only_host: str | None
     tries: int
     seconds_until_retry: float
-    position: str | None  # the sweep's cursor, encoded
+    position: Position
     fingerprint: str | None  # of the job's definition when the run began
+    is_final: bool  # it has failed, and gets no further try
+
+    @property
+    def has_a_step_in_doubt(self) -> bool:
+        return any(step.status == "in_doubt" for step in self.result.steps)
 
 
 def read_run(state: State, conn: sa.Connection, run_id: int) -> Run:
@@ -59,18 +66,27 @@ def read_run(state: State, conn: sa.Connection, run_id: int) -> Run:
 
 def newest_runs(state: State, conn: sa.Connection, *, job: str | None, limit: int) -> list[Run]:
     runs = state.table(RUNS)
-    return _read(state, conn, state.ours(runs, job), runs.c.id, limit)
+    return _read(state, conn, of_our_jobs(state, conn, runs, job), runs.c.id, limit)
 
 
 def last_scheduled_run(state: State, conn: sa.Connection, job: str, *, until: datetime) -> Run | None:
     runs = state.table(RUNS)
-    return next(iter(_read(state, conn, state.ours(runs, job) & (runs.c.slot <= until), runs.c.slot, 1)), None)
+    is_earlier = of_our_jobs(state, conn, runs, job) & (runs.c.slot <= until)
+    return next(iter(_read(state, conn, is_earlier, runs.c.slot, 1)), None)
+
+
+def last_begun_run(state: State, conn: sa.Connection, job: str) -> Run | None:
+    """The last one that has stored any progress."""
+    runs = state.table(RUNS)
+    has_begun = of_our_jobs(state, conn, runs, job) & runs.c.position.is_not(None)
+    return next(iter(_read(state, conn, has_begun, runs.c.id, 1)), None)
 
 
 def is_overtaken(state: State, conn: sa.Connection, run: Run) -> bool:
     """Whether another scheduled run of the job has begun since this one."""
     runs = state.table(RUNS)
-    later = sa.select(runs.c.id).where(state.ours(runs, run.result.job), runs.c.id > run.id, runs.c.slot.is_not(None))
+    of_the_job = of_our_jobs(state, conn, runs, run.result.job)
+    later = sa.select(runs.c.id).where(of_the_job, runs.c.id > run.id, runs.c.slot.is_not(None))
     return conn.execute(later.limit(1)).first() is not None
 
 
@@ -96,7 +112,7 @@ def start_run(
         state.insert(conn, state.table(RUNS), job=job, tries=1, status="running", instance=instance_name(), **start)
     )
     if fingerprint:
-        set_details(state, conn, run_id, fingerprint=fingerprint)
+        change_facts(state, conn, run_id, lambda facts: replace(facts, fingerprint=fingerprint))
     return run_id
 
 
@@ -106,30 +122,46 @@ def resume_run(state: State, conn: sa.Connection, run_id: int) -> None:
     _update(state, conn, [run_id], tries=tries, status="running", instance=instance_name(), **fresh)
 
 
-def mark_orphans(state: State, conn: sa.Connection, jobs: Collection[str]) -> None:
-    """For the new holder of the jobs' lease: whatever still looks as if it were running has lost its process."""
+def mark_orphans(state: State, conn: sa.Connection, job: str) -> None:
+    """For the new holder of the job's lease: whatever still looks as if it were running has lost its process."""
     runs = state.table(RUNS)
-    running = sa.select(runs.c.id).where(state.ours(runs), runs.c.job.in_(jobs), runs.c.status == "running")
+    running = sa.select(runs.c.id).where(of_our_jobs(state, conn, runs, job), runs.c.status == "running")
     if orphans := conn.scalars(running).all():
         _update(state, conn, orphans, status="interrupted", error_code=ORPHANED.code, error_message=ORPHANED.message)
 
 
-def advance_run(state: State, conn: sa.Connection, run_id: int, counts: Counts, position: str | None) -> None:
-    c, amounts = state.table(RUNS).c, {name: count for name, count in vars(counts).items() if count}
-    changes: dict[str, object] = {name: c[name] + count for name, count in amounts.items() if name in c}
+def advance_run(
+    state: State,
+    conn: sa.Connection,
+    run: Run,
+    counts: Counts,
+    position: Position | None,
+    steps: Sequence[StepResult] | None,
+) -> bool:
+    """False, with nothing written, if this try of the run has ended or has been taken over."""
+    runs = state.table(RUNS)
+    values: dict[str, object] = {"rows_affected": runs.c.rows_affected + counts.rows_affected}
     if position:
-        changes["position"] = position
-    if changes:
-        _update(state, conn, [run_id], **changes)
-    if details := {name: count for name, count in amounts.items() if name not in c}:
-        add_to_details(state, conn, run_id, details)
+        values["position"] = position.encode()
+    is_this_try = (runs.c.id == run.id) & (runs.c.tries == run.tries) & (runs.c.status == "running")
+    if not conn.execute(runs.update().where(is_this_try).values(values)).rowcount:
+        return False
+    others = +Counter(vars(replace(counts, rows_affected=0)))
+
+    def advanced(facts: RunFacts) -> RunFacts:
+        return replace(facts, counts=dict(others + Counter(facts.counts)), steps=tuple(steps or facts.steps))
+
+    if others or steps:
+        change_facts(state, conn, run.id, advanced)
+    return True
 
 
 def end_run(state: State, conn: sa.Connection, run: Run, result: RunResult, *, retry_after: float) -> None:
     retry_at = state.database.clock + round(retry_after * 1000)
     _update(state, conn, [run.id], retry_at=retry_at, **_ending(result))
-    if result.report.rows_failed != run.result.report.rows_failed:
-        set_details(state, conn, run.id, rows_failed=result.report.rows_failed)
+    rows_failed, is_final = result.report.rows_failed, result.error is not None and result.error.is_final
+    if (rows_failed, is_final) != (run.result.report.rows_failed, run.is_final):
+        change_facts(state, conn, run.id, lambda facts: replace(facts, rows_failed=rows_failed, is_final=is_final))
 
 
 def add_ended_run(state: State, conn: sa.Connection, result: RunResult) -> None:
@@ -148,7 +180,7 @@ def delete_old_runs(state: State, conn: sa.Connection, job: str, limit: int) -> 
     if old:
         old.difference_update(conn.scalars(newest_first.where(runs.c.slot.is_not(None)).limit(2)))
         conn.execute(runs.delete().where(runs.c.id.in_(old)))
-        delete_details(state, conn, old)
+        delete_facts(state, conn, old)
     return old
 
 
@@ -174,15 +206,14 @@ def _storable(message: str) -> str:
 
 
 def _read(state: State, conn: sa.Connection, where: Condition, newest: sa.Column[int], limit: int) -> list[Run]:
-    runs, details = state.table(RUNS), state.table(RUN_DETAILS)
-    query = sa.select(runs, (runs.c.retry_at - state.database.clock).label("retry_in_ms"))
-    if state.has(RUN_DETAILS):
-        columns = (column for column in details.c if column.name != "queue")
-        query = query.add_columns(*columns).outerjoin_from(runs, details, details.c.run_id == runs.c.id)
+    runs, facts = state.table(RUNS), state.table(RUN_FACTS)
+    query = sa.select(runs, (runs.c.retry_at - state.database.clock).label("retry_in_ms"), facts.c.facts)
+    query = query.outerjoin_from(runs, facts, facts.c.run_id == runs.c.id)
     return list(map(_run_of, conn.execute(query.where(where).order_by(newest.desc()).limit(limit)).mappings()))
 
 
 def _run_of(row: sa.RowMapping) -> Run:
+    facts = load_facts(row["facts"])
     result = RunResult(
         job=row["job"],
         status=row["status"],
@@ -191,10 +222,11 @@ def _run_of(row: sa.RowMapping) -> Run:
         finished_at=row["finished_at"],
         duration_seconds=row["duration_seconds"],
         instance=row["instance"],
-        counts=Counts(*(row.get(name) or 0 for name in vars(Counts()))),
-        outcomes=Outcomes(*(row.get(name) or 0 for name in vars(Outcomes()))),
-        report=Report(rows_locked=row["rows_locked"], rows_failed=row.get("rows_failed") or 0),
-        error=Failure(row["error_code"], row["error_message"]) if row["error_code"] else None,
+        counts=Counts(rows_affected=row["rows_affected"], **facts.counts),
+        outcomes=facts.outcomes,
+        steps=facts.steps,
+        report=Report(rows_locked=row["rows_locked"], rows_failed=facts.rows_failed),
+        error=Failure(row["error_code"], row["error_message"], is_final=facts.is_final) if row["error_code"] else None,
     )
     return Run(
         id=row["id"],
@@ -202,6 +234,7 @@ def _run_of(row: sa.RowMapping) -> Run:
         only_host=row["only_host"],
         tries=row["tries"],
         seconds_until_retry=max(row["retry_in_ms"] / 1000, 0),
-        position=row["position"],
-        fingerprint=row.get("fingerprint"),
+        position=Position.decode(row["position"]),
+        fingerprint=facts.fingerprint,
+        is_final=facts.is_final,
     )

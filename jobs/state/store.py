@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from jobs.db.database import Database
-from jobs.errors import ReadOnly
+from jobs.errors import MigrationDue, ReadOnly
 from jobs.state.migrate import REVISIONS, migrate, stored_revision, verify_grants
 from jobs.state.tables import State
 
@@ -38,31 +38,40 @@ class StateStore:
         """Create or upgrade our tables. Returns whether there was anything to do."""
         return self.is_enabled and migrate(self._database, self.schema)
 
+    def upgrade(self) -> None:
+        """Migrate our tables if an earlier release made them. It creates none where there are none."""
+        if self.is_enabled and stored_revision(self._database, self.schema):
+            self.migrate()
+
     def for_writing(self) -> State:
-        """The version is looked at once. A later release only adds tables, so we can go on beside it."""
         with self._opening:
             self._open = self._open or (self._migrated() if self.is_enabled else self.scratch())
             return self._open
 
-    def for_reading(self) -> State:
+    def for_reading(self, queue_name: str | None = None) -> State:
         """It changes nothing in the database. Before the first migration, the state is empty."""
         if self._open or not self.is_enabled:
             return self.for_writing()
-        name, revision = self.queue_name, stored_revision(self._database, self.schema)
-        return State(self._database, self.schema, name, revision) if revision else self.scratch()
+        name, revision = queue_name or self.queue_name, stored_revision(self._database, self.schema)
+        if revision not in (None, REVISIONS[-1]):
+            raise MigrationDue(
+                f"The recrawl_* tables are at version {revision}, and this release needs {REVISIONS[-1]}. "
+                "Stop the daemons of the earlier release, and run `recrawl migrate` or start the new daemon."
+            )
+        return State(self._database, self.schema, name) if revision else self.scratch()
 
     def scratch(self) -> State:
         """The same tables in memory, so that a dry run and STATE_ENABLED=false take the one path too."""
         self._in_memory.append(database := Database.in_memory())
         migrate(database, None)
-        return State(database, None, "", REVISIONS[-1])
+        return State(database, None, "")
 
     def close(self) -> None:
         for database in self._in_memory:
             database.close()
 
     def _migrated(self) -> State:
-        state = State(self._database, self.schema, self.queue_name, REVISIONS[-1])
+        state = State(self._database, self.schema, self.queue_name)
         self.migrate()
         with suppress(ReadOnly):  # it is the writes that report this
             verify_grants(state)

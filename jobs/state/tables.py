@@ -40,10 +40,10 @@ class Instant(sa.TypeDecorator[datetime]):
         return None if value is None else from_ms(value)
 
 
-def declare(name: str, since: str, /, **types: type[SqlType]) -> sa.Table:
-    """The table `recrawl_<name>` as queries see it. The migration numbered `since` creates it."""
+def declare(name: str, /, **types: type[SqlType]) -> sa.Table:
+    """The table `recrawl_<name>` as queries see it."""
     columns = (sa.Column(column, kind, primary_key=column == "id") for column, kind in types.items())
-    return sa.Table(f"recrawl_{name}", _DECLARED, sa.Column("queue", sa.Text), *columns, info={"since": since})
+    return sa.Table(f"recrawl_{name}", _DECLARED, sa.Column("queue", sa.Text), *columns)
 
 
 @cache
@@ -59,8 +59,8 @@ def _tables_in(schema: str | None) -> sa.MetaData:
 class State:
     """One queue's share of the tables."""
 
-    def __init__(self, database: Database, schema: str | None, queue: str, revision: str) -> None:
-        self.database, self.schema, self.queue, self.revision = database, schema, queue, revision
+    def __init__(self, database: Database, schema: str | None, queue: str) -> None:
+        self.database, self.schema, self.queue = database, schema, queue
         self.metadata = _tables_in(schema)
         self._tables = {table.name: table for table in self.metadata.tables.values()}
 
@@ -68,9 +68,8 @@ class State:
         """The declared table, in the schema that this queue uses."""
         return self._tables[declared.name]
 
-    def has(self, declared: sa.Table) -> bool:
-        """Commands that only read do not migrate, so they may meet an earlier release's tables."""
-        return bool(declared.info["since"] <= self.revision)
+    def of_queue(self, queue: str) -> "State":
+        return State(self.database, self.schema, queue)
 
     def ours(self, table: sa.Table, job: str | None = None) -> Condition:
         in_queue = table.c.queue == self.queue

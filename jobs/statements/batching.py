@@ -1,113 +1,191 @@
-"""Decides against the real table whether an SQL job runs in batches. Its text alone was judged when it was read."""
+"""The second half of the judgement on batches: what the table shows. Only what is provably the same is batched."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from config.jobfiles.sql_script import Parts, TableName, Whole
-from jobs.db import side_effects
+from jobs.db.catalogue import Catalogue, may_hide_triggers
 from jobs.db.database import Database
-from jobs.db.key import Key, KeyIndex
-from jobs.db.table import Table
-from jobs.errors import Contention, DatabaseError, Denied, ReadOnly, RowRefused, Unreachable
-from jobs.sweep.change import Change, Changed, Delete, Update, users_condition, without_index
+from jobs.db.footprint import mentioned
+from jobs.db.table import Table, as_text
+from jobs.errors import Contention, DatabaseError, Denied, ReadOnly, Unreachable
+from jobs.statements.functions import REPEATABLE
+from jobs.statements.text import Doubt, Parts, Whole, function_doubt
+from jobs.sweep.change import Change, Delete, Update, users_condition, without_index
+
+_ROW_ID_NAMES = {"rowid", "oid", "_rowid_", "_rowid"}  # SQLite's and MySQL's other names for an integer primary key
+_PG_TABLE = "to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:table)))"
+# Text that names the columns of every index that can refuse a row, also a partial one or one on an expression.
+_UNIQUE_INDEXES = {
+    "postgresql": f"""
+        SELECT substring(pg_get_indexdef(indexrelid) FROM ' USING \\w+ (.*)') FROM pg_index
+        WHERE (indisunique OR indisexclusion)
+          AND (indrelid = {_PG_TABLE} OR indrelid IN (SELECT relid FROM pg_partition_tree({_PG_TABLE})))""",
+    "sqlite": """
+        SELECT COALESCE(substr(m.sql, instr(m.sql, '(')), c.name)
+        FROM pragma_index_list(:table) i, pragma_index_info(i.name) c LEFT JOIN sqlite_master m ON m.name = i.name
+        WHERE i."unique" """,
+}
+_PG_HEIRS = f"""
+    SELECT relname FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
+    WHERE inhparent = {_PG_TABLE} AND NOT relispartition"""
+_MYSQL_REFERENCED = """
+    SELECT referenced_column_name FROM information_schema.key_column_usage
+    WHERE table_schema = COALESCE(:schema, DATABASE()) AND referenced_table_name = :table"""
+_MYSQL_ON_UPDATE = """
+    SELECT column_name FROM information_schema.columns
+    WHERE table_schema = COALESCE(:schema, DATABASE()) AND table_name = :table AND extra LIKE '%on update%'"""
 
 
-def as_change(database: Database, parts: Parts) -> Change | Whole:
-    """The server has planned the user's statement, so its names are known to be right."""
+@dataclass(frozen=True)
+class Batched:
+    change: Change
+    doubts: Sequence[Doubt]  # which `batches: on` has set aside
+    is_safe_to_count: bool  # planning or evaluating its condition can call nothing that writes
+
+
+def choose_way(
+    database: Database, catalogue: Catalogue, parts: Parts, functions: Sequence[str], *, is_asked_for: bool
+) -> Batched | Whole:
+    """`functions` are those of the user's own that the statement may call."""
     with database.connect() as conn:
-        name = _ordinary_table(conn, TableName(parts.schema, parts.table))
+        name = _ordinary_table(conn, parts.schema, parts.table)
         if name is None:
             return Whole(f"`{parts.table}` is a view, or otherwise no ordinary table")
-        table = Table(database, conn, name.schema, name.name, alias=parts.alias)
+        table = Table(database, conn, parts.schema, name, alias=parts.alias)
         table.require_policy(parts.verb)
         key = table.find_key(conn)
         if key is None:
-            return Whole(f"`{table.name}` has no usable key", remedy=table.key_remedy)
-        if reason := _reason_against(conn, table, key, parts):
-            return Whole(reason)
-    change = _change(table, key, parts)
+            return Whole(f"`{table.name}` has no usable key", table.key_remedy)
+        changed = _changed_columns(conn, table, parts)
+        if column := next((name for name in key.names if name.casefold() in changed), None):
+            return Whole(f"it changes the key column `{column}`")
+        if not table.is_transactional:
+            return Whole(f"`{table.name}` has no transactions, so a batch cannot commit together with its position")
+        if _has_heirs(conn, table):
+            return Whole(f"other tables inherit from `{table.name}`, and may repeat its keys")
+        found = (*parts.doubts, *map(function_doubt, functions), *_doubts(conn, catalogue, table, parts, changed))
+        doubts = list(dict.fromkeys(found))
+    if doubts and not is_asked_for:
+        return Whole(doubts[0].reason, f"With `-- batches: on` it runs in batches. {assumed(doubts)}")
+    condition = users_condition(parts.condition)
+    write = Update(assignments=parts.assignments) if parts.verb == "UPDATE" else Delete()
+    # MySQL refuses `text_column = 0` in a write, while a read takes it as true. So the write has the condition too.
+    change = Change(table=table, key=key, condition=condition, write=write, guard=without_index(condition))
+    return _unless_refused(Batched(change, doubts, is_safe_to_count=not (parts.doubts or functions)))
+
+
+def assumed(doubts: Sequence[Doubt]) -> str:
+    return f"That assumes that {'; and that '.join(doubt.assumption for doubt in doubts)}."
+
+
+def _unless_refused(way: Batched) -> Batched | Whole:
+    """A server may call a function while it plans, so a statement that has one is only tried on its key."""
+    change, table = way.change, way.change.table
     try:
         table.require_policy("UPDATE")  # PostgreSQL applies these policies to a locking read
-        with suppress(ReadOnly), database.connect() as conn:
-            change.verify(conn)
+        with suppress(ReadOnly), table.database.connect() as conn:
+            change.verify_locking(conn)
+            if way.is_safe_to_count:
+                change.verify_write(conn)
     except (Unreachable, Contention):
         raise
     except Denied:
         remedy = f"Let it SELECT and UPDATE `{table.name}`: a batch locks its rows before it changes them."
-        return Whole("this account may not lock the rows of a batch", remedy=remedy)
+        return Whole("this account may not lock the rows of a batch", remedy)
     except DatabaseError as error:
-        return Whole("the server does not accept it in the form of a batch", remedy=error.cause)
-    return change
+        return Whole("the server does not accept it in the form of a batch", error.cause)
+    return way
 
 
-def _ordinary_table(conn: sa.Connection, table: TableName) -> TableName | None:
+def _doubts(
+    conn: sa.Connection, catalogue: Catalogue, table: Table, parts: Parts, changed: set[str]
+) -> Iterator[Doubt]:
+    name, event = table.name.casefold(), parts.verb.lower()
+    own_names = {column.casefold() for column in table.info} | _ROW_ID_NAMES
+    for word in sorted(parts.columns_read - own_names):
+        if word.upper() not in REPEATABLE[table.database.url.family]:  # such as UTC_TIMESTAMP, with no brackets
+            yield Doubt(f"`{word}` is no column of `{table.name}`", f"`{word}` is the same for a row each time")
+    reached = _reached_by_cascades(catalogue, name) if event == "delete" else set()
+    harmless = f"what a trigger does for one row of `{table.name}` makes no difference to another"
+    if catalogue.triggers_on(name, event):
+        yield Doubt(f"`{table.name}` has a trigger or a rule", f"{harmless}, and it may fire once for each batch")
+    elif may_hide_triggers(conn, table):
+        yield Doubt(f"MySQL shows the triggers of `{table.name}` only to an account with the TRIGGER grant", harmless)
+    for child in sorted(reached):
+        if catalogue.triggers_on(child, "delete") or catalogue.triggers_on(child, "update"):
+            yield Doubt(f"a foreign key leads to `{child}`, which has a trigger", harmless)
+    relatives = catalogue.with_relatives(name)
+    if any(key.child in relatives and key.parent in relatives | reached for key in catalogue.foreign_keys):
+        yield Doubt(
+            f"a foreign key ties the rows of `{table.name}` to each other", "no row that it changes is tied to another"
+        )
+    for column in sorted(mentioned(changed, " ".join(_unique_indexes(conn, table)))) if changed else ():
+        yield Doubt(f"a unique index or a key covers `{column}`", f"no two rows collide on `{column}`, in any order")
+    if table.has_row_security:
+        yield Doubt(f"`{table.name}` has row-level security", "its policies look only at the row itself")
+    if conn.dialect.name == "postgresql" and not _writes_iso_dates(conn):
+        yield Doubt("the server's DateStyle is not ISO, which batches use", "it turns no date or time into text")
+
+
+def _ordinary_table(conn: sa.Connection, schema: str | None, name: str) -> str | None:
     """The name as the catalogue spells it. SQLite ignores case, and so do some MySQL servers."""
     inspector = sa.inspect(conn)
-    tables = inspector.get_table_names(table.schema)
-    if table.name in tables:
-        return table
-    if conn.dialect.name == "postgresql" or table.name in inspector.get_view_names(table.schema):
+    tables = inspector.get_table_names(schema)
+    if name in tables:
+        return name
+    if conn.dialect.name == "postgresql" or name in inspector.get_view_names(schema):
         return None
-    return next((TableName(table.schema, name) for name in tables if name.casefold() == table.name.casefold()), None)
+    return next((other for other in tables if other.casefold() == name.casefold()), None)
 
 
-def _reason_against(conn: sa.Connection, table: Table, key: KeyIndex, parts: Parts) -> str | None:
-    if not table.is_transactional:
-        return f"`{table.name}` has no transactions, so a batch cannot commit together with its position"
-    if side_effects.has_heirs(conn, table):
-        return f"other tables inherit from `{table.name}`, and may repeat its keys"
-    triggers = side_effects.triggers(conn, table, parts.verb)
-    if side_effects.has_rules(conn, table) or any(trigger.is_per_statement for trigger in triggers):
-        return f"`{table.name}` has a rule or a statement trigger, which would fire for each batch"
-
-    changed = None
-    if parts.verb == "UPDATE":
-        assigned = {name.casefold() for name in parts.assigned_columns}
-        following = side_effects.columns_that_follow(conn, table, assigned)
-        changed = assigned | following
-        if column := next((name for name in key.names if name.casefold() in changed), None):
-            return f"it changes the key column `{column}`"
-        # Rows that all get the same constant cannot make room for each other, so their order does not matter.
-        computed = (assigned - {name.casefold() for name in parts.constant_columns}) | following
-        unique = (name for index in table.indexes if index.unique for name in index.columns)
-        if column := next((name for name in unique if name.casefold() in computed), None):
-            return f"it computes the unique column `{column}`, so the order of the rows matters"
-
-    cascades = side_effects.Cascades(conn, table, changed)
-    if cascades.come_back():
-        return f"a foreign key ties the rows of `{table.name}` to each other"
-    for written in parts.subquery_tables:
-        other = _ordinary_table(conn, written)
-        if other is None:
-            return f"a subquery reads `{written.name}`, a view or the like, which may show the rows that it changes"
-        if triggers or cascades.reach(other) or side_effects.shares_rows(conn, table, other):
-            return f"a subquery reads `{other.name}`, which a trigger, a foreign key or a partition may change with it"
-    return None
+def _changed_columns(conn: sa.Connection, table: Table, parts: Parts) -> set[str]:
+    """The assigned columns, and those that the server changes along with them. The names are case-folded."""
+    changed = {name.casefold() for name in parts.assigned_columns}
+    if changed and conn.dialect.name == "mysql":
+        changed |= {name.casefold() for name in _texts(conn, _MYSQL_ON_UPDATE, table)}
+    if _ROW_ID_NAMES.intersection(changed).difference(name.casefold() for name in table.info):
+        changed |= {name.casefold() for name in table.primary}
+    formulas = {
+        name.casefold(): column["computed"]["sqltext"] for name, column in table.info.items() if "computed" in column
+    }
+    while changed and (
+        more := {name for name, sql in formulas.items() if not sql or mentioned(changed, sql)} - changed
+    ):
+        changed |= more
+    return changed
 
 
-def _change(table: Table, key: KeyIndex, parts: Parts) -> Change:
-    condition = users_condition(parts.condition)
-    write = Update(assignments=parts.assignments) if parts.verb == "UPDATE" else Delete()
-    if parts.subquery_tables and table.database.url.family == "mysql":
-        return _MySQLChangeWithSubquery(table=table, key=key, condition=condition, write=write)
-    # MySQL refuses `text_column = 0` in a write, while a read takes it as true. So the write has the condition too.
-    return Change(table=table, key=key, condition=condition, write=write, guard=without_index(condition))
+def _reached_by_cascades(catalogue: Catalogue, table: str) -> set[str]:
+    reached = catalogue.children(table, "delete")
+    while more := {child for parent in reached for child in catalogue.children(parent, "delete")} - reached:
+        reached |= more
+    return reached
 
 
-class _MySQLChangeWithSubquery(Change):
-    """InnoDB locks what a subquery reads in a write's condition. So here the condition is only ever used in reads."""
+def _unique_indexes(conn: sa.Connection, table: Table) -> list[str]:
+    if query := _UNIQUE_INDEXES.get(conn.dialect.name):
+        return [*table.primary, *_texts(conn, query, table)]
+    name = conn.dialect.identifier_preparer.format_table(sa.table(table.name, schema=table.schema))
+    unique = [
+        part for part in conn.exec_driver_sql(f"SHOW INDEX FROM {name}").mappings() if not int(part["Non_unique"])
+    ]
+    # A foreign key of MySQL's may also refer to a column that is not unique.
+    return [as_text(part["Column_name"] or part["Expression"]) for part in unique] + _texts(
+        conn, _MYSQL_REFERENCED, table
+    )
 
-    @property
-    def can_skip_locking_read(self) -> bool:
-        return False
 
-    def lock_and_write(self, conn: sa.Connection, keys: Sequence[Key]) -> Changed:
-        matching = self.table.select(self.key.name, sa.func.count()).select_from(self.table.source)
-        conn.execute(matching.where(self.key.among(keys), self.still_matches)).close()
-        # In strict mode, what is a warning in a read would have made the user's own statement fail.
-        warnings = [text for level, _, text in conn.exec_driver_sql("SHOW WARNINGS") if level == "Warning"]
-        if warnings and "STRICT" in conn.exec_driver_sql("SELECT @@sql_mode").scalar_one():
-            raise RowRefused(f"{warnings[0]}.", "Correct the condition, or the row.")
-        return super().lock_and_write(conn, keys)
+def _has_heirs(conn: sa.Connection, table: Table) -> bool:
+    """Tables that INHERIT from it. Unlike partitions, they may repeat its keys."""
+    return conn.dialect.name == "postgresql" and bool(_texts(conn, _PG_HEIRS, table))
+
+
+def _writes_iso_dates(conn: sa.Connection) -> bool:
+    return bool(conn.scalar(sa.text("SELECT reset_val ILIKE 'ISO%' FROM pg_settings WHERE name = 'DateStyle'")))
+
+
+def _texts(conn: sa.Connection, query: str, table: Table) -> list[str]:
+    return list(map(as_text, conn.scalars(sa.text(query), {"schema": table.schema, "table": table.name})))

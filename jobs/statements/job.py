@@ -1,75 +1,112 @@
-"""An SQL job: one statement of the user's, run in batches where that gives the same result, and otherwise whole."""
+"""An SQL job: a script of the user's, as cron ran it."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 
-from config.jobfiles.sql_script import SqlStatement, Whole
-from jobs.db import verbatim
-from jobs.db.database import Database, retry_on_lock
-from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, MappingError, ReadOnly, Unreachable
+from config.jobfiles.sql_script import Script, Statement
+from config.wording import counted
+from jobs.db.database import Database
+from jobs.db.footprint import ANY_TABLE, Footprint
 from jobs.result import Finding, Report, RunResult
 from jobs.run.context import RunContext
 from jobs.run.job import DatabaseJob
-from jobs.statements.batching import as_change
-from jobs.sweep.change import Change
+from jobs.state.position import START
+from jobs.statements.batching import Batched, assumed
+from jobs.statements.execution import Execution, refuse_if_in_doubt
+from jobs.statements.plan import PlannedBlock, Planner
+from jobs.statements.text import DROP_THE_LIMIT, Whole
 from jobs.sweep.loop import sweep
 from jobs.sweep.throttle import Throttles
-from jobs.sweep.whole import run_whole
 
 
 class SqlJob(DatabaseJob):
-    def __init__(self, statement: SqlStatement, path: Path | None, database: Database, throttles: Throttles) -> None:
-        self.name, self.schedule, self.fingerprint = statement.name, statement.schedule, statement.digest
-        self._statement, self._database, self._throttles = statement, database, throttles
-        self._place = f"RECRAWL_SQL_JOBS: {path}, line {statement.line} ({statement.name})"
-        self._ran_whole: Whole | None = None
+    def __init__(self, script: Script, path: Path | None, database: Database, throttles: Throttles) -> None:
+        self.name, self.schedule, self.fingerprint = script.name, script.schedule, script.digest
+        self.options = script.options
+        self._script, self._path, self._database, self._throttles = script, path, database, throttles
+
+    def footprint(self) -> Footprint:
+        return self._planner().footprint
 
     def preflight(self) -> None:
-        self._choose_way()
+        planner = self._planner()
+        planner.vet()
+        planner.plan()
 
     def findings(self, now: datetime) -> Iterator[Finding]:
-        way = self._choose_way()
-        if isinstance(way, Whole):
-            locks = "It holds its locks until it ends, as it did under cron."
-            yield Finding("warning", self.name, f"It runs whole, because {way.reason}. {locks} {way.remedy}".rstrip())
-            return
-        keys = ", ".join(way.key.names)
-        yield Finding("ok", self.name, f"It runs in batches, in the order of ({keys}), which gives the same result.")
-        if way.table.has_row_security:
-            hidden = "Rows that its policies hide from this account are left alone."
-            yield Finding("warning", self.name, f"`{way.table.name}` has row-level security. {hidden}")
+        planner = self._planner()
+        unplanned = planner.vet()
+        yield from self._findings_on_ways(planner.plan())
+        if unplanned:
+            yield Finding("warning", self.name, self._could_not_plan(unplanned))
+        if names := ", ".join(f"`{name}`" for name in planner.unknown_tables):
+            yield Finding(
+                "warning", self.name, f"Its `tables` option is ignored, because this account sees no {names}."
+            )
+        elif ANY_TABLE in planner.footprint.uses:
+            advice = "To let jobs on other tables run beside it, name its tables: `-- tables: a, b`."
+            yield Finding(
+                "warning", self.name, f"recrawl cannot see which tables it uses, so it counts as using all. {advice}"
+            )
 
     def run(self, ctx: RunContext) -> Report:
-        way = self._choose_way()
-        self._ran_whole = way if isinstance(way, Whole) else None
-        if isinstance(way, Whole):
-            return run_whole(
-                ctx, self._throttles, write=partial(verbatim.execute, sql=self._statement.text), would_change=lambda: 0
-            )
-        return sweep(ctx, self._throttles, way)
+        refuse_if_in_doubt(ctx.checkpoint.steps)
+        planner, position = self._planner(), ctx.checkpoint.position
+        if position == START:
+            planner.vet()
+        blocks = planner.plan(position)
+        report = Execution(ctx, self._script, self._database, self._throttles).run(blocks)
+        has_a_limit = any(isinstance(block.way, Whole) and block.way.remedy == DROP_THE_LIMIT for block in blocks)
+        return replace(report, remarks=(f"It has a LIMIT. {DROP_THE_LIMIT}",)) if has_a_limit else report
+
+    def dry_run(self, ctx: RunContext) -> Report:
+        """It counts rows only where reading them can set nothing off, and no earlier step would have changed them."""
+        planner = self._planner()
+        unplanned, (first, *others) = planner.vet(), planner.plan()
+        if isinstance(first.way, Batched) and first.way.is_safe_to_count and not others:
+            return sweep(ctx, self._throttles, first.way.change)
+        planned = self._could_not_plan(unplanned) if unplanned else "The server has planned it."
+        why = f", because {first.way.reason}" if isinstance(first.way, Whole) and not others else ""
+        how = f"It would run whole{why}, so its" if why else "Its"
+        return Report(remarks=(planned, f"{how} rows cannot be counted."))
 
     def summary(self, result: RunResult) -> list[str]:
-        if result.dry_run and self._ran_whole:
-            why = f"It would run whole, because {self._ran_whole.reason}, so its rows cannot be counted."
-            return ["The server has planned the statement.", why]
-        count = result.counts.rows_affected
-        return [f"{count} {'row' if count == 1 else 'rows'} {'would be ' if result.dry_run else ''}changed."]
+        if result.dry_run and result.report.remarks:
+            return list(result.report.remarks)
+        # MySQL's client counts only the rows whose values differ afterwards. We count all that an UPDATE matched.
+        has_update = any(statement.verb == "UPDATE" for statement in self._script.statements)
+        verb = "matched" if has_update and self._database.url.family == "mysql" else "changed"
+        rows = f"{counted(result.counts.rows_affected, 'row')} {'would be ' if result.dry_run else ''}{verb}."
+        return [rows, *result.report.remarks]
 
-    def _choose_way(self) -> Change | Whole:
-        """Decided anew each time, so that a daemon follows changes to the table."""
-        form = self._statement.form
-        with self._database.connect():
-            pass  # a failure to connect is no fault of the statement, and keeps its own message
-        try:
-            with suppress(ReadOnly):  # MySQL plans no write on a replica, where a dry run can still count
-                retry_on_lock(lambda: verbatim.plan(self._database, self._statement.text))
-            return form if isinstance(form, Whole) else retry_on_lock(lambda: as_change(self._database, form))
-        except (Unreachable, Contention, LoginRefused):
-            raise
-        except Denied as error:
-            raise Denied(f"{self._place}: {error.cause}", error.remedy) from None
-        except DatabaseError as error:
-            raise MappingError(f"{self._place}: {error.cause} Correct the statement.") from None
+    def _planner(self) -> Planner:
+        return Planner(self._script, self._database, f"RECRAWL_SQL_JOBS: {self._path}")
+
+    def _findings_on_ways(self, blocks: Sequence[PlannedBlock]) -> Iterator[Finding]:
+        if len(self._script.statements) > 1:
+            steps = counted(len(self._script.statements), "step")
+            how = "" if self.options.batches else ", each whole, as under the plain client"
+            yield Finding("ok", self.name, f"Its {steps} run in order{how}.")
+        for block in blocks:
+            statement, way = block.statements[0], block.way
+            subject = (
+                "It" if len(self._script.statements) == 1 else f"Step {statement.number + 1} (line {statement.line})"
+            )
+            if isinstance(way, Batched):
+                how = f"{subject} runs in batches, in the order of ({', '.join(way.change.key.names)})"
+                why = (
+                    f", as `batches: on` asks. {assumed(way.doubts)}" if way.doubts else ": no row depends on another."
+                )
+                yield Finding("ok", self.name, how + why)
+            elif subject == "It" or statement.verb in ("UPDATE", "DELETE"):
+                locks = "It holds its locks until it ends, as it did under cron."
+                yield Finding(
+                    "warning", self.name, f"{subject} runs whole, because {way.reason}. {locks} {way.remedy}".rstrip()
+                )
+
+    def _could_not_plan(self, statements: Sequence[Statement]) -> str:
+        steps = ", ".join(f"{statement.number + 1} (line {statement.line})" for statement in statements)
+        which = "it" if len(self._script.statements) == 1 else f"step{'s' * (len(statements) > 1)} {steps}"
+        return f"The server could not plan {which} without running something, so a mistake there shows only in a run."

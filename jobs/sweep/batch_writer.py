@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from jobs.db.database import LOCK_PATIENCE, retry_on_lock
 from jobs.db.key import Key, dump_keys
-from jobs.errors import Contention, RowRefused
+from jobs.errors import Contention, RowRefused, TooSlow
 from jobs.result import Counts
 from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
@@ -27,7 +27,7 @@ _WAIT_FOR_EARLIER_BATCH = 0.25  # seconds with our rows locked; after that, let 
 class Place:
     """A batch's place in the run."""
 
-    step: Progress  # what it adds to the checkpoint: a new cursor, or the end of a postponed list
+    progress: Progress  # what it adds to the checkpoint: a new cursor, or the end of a postponed list
     earlier: Future[None] | None = None  # a batch that is still under way, and must commit first
 
 
@@ -46,6 +46,11 @@ class BatchWriter:
     def __init__(self, ctx: RunContext, change: Change, pace: Pace) -> None:
         self._ctx, self._change, self._pace = ctx, change, pace
         self._locked_out: _LockedOut | None = None
+        self._has_timed_out = False
+
+    def has_timed_out_since_asked(self) -> bool:
+        has_timed_out, self._has_timed_out = self._has_timed_out, False
+        return has_timed_out
 
     @property
     def lasting_lock(self) -> Contention | None:
@@ -58,6 +63,19 @@ class BatchWriter:
         if not batch.keys:
             self.postpone(batch, place, [])
             return
+        try:
+            self._write(batch, place)
+        except TooSlow:
+            if len(batch.keys) == 1:
+                raise
+            self._start_small_again()
+            self.postpone(batch, place, self._pace.cut(batch.keys))
+
+    def _start_small_again(self) -> None:
+        self._has_timed_out = True
+        self._pace.shrink_to_one_row()
+
+    def _write(self, batch: Batch, place: Place) -> None:
         change = self._change
 
         def in_one_statement(conn: sa.Connection) -> _Written:
@@ -94,26 +112,30 @@ class BatchWriter:
         def read_keys() -> list[Key]:
             return [key for page in Pager(change.table, change.key, change.condition).pages(*span) for key in page.keys]
 
-        with suppress(Contention, RowRefused):
+        try:
             return self._commit(write, place, Counts(), would_write=lambda: len(read_keys()))
-        keys, size = read_keys(), self._pace.size
-        self.postpone(Batch(keys=keys), place, [keys[start : start + size] for start in range(0, len(keys), size)])
+        except TooSlow:
+            self._start_small_again()
+        except (Contention, RowRefused):
+            pass
+        keys = read_keys()
+        self.postpone(Batch(keys=keys), place, self._pace.cut(keys))
         return len(keys)
 
     def postpone(self, batch: Batch, place: Place, key_lists: list[Sequence[Key]]) -> None:
         """Move past a batch of which nothing is written now, and note the lists to come back to."""
-        step = replace(place.progress, counts=batch.counts, postponed=_dumped(key_lists))
+        progress = replace(place.progress, counts=batch.counts, postponed=_dumped(key_lists))
         if place.earlier:
             place.earlier.result()
         if not (remember := batch.remember):
-            self._ctx.checkpoint.record(step)
+            self._ctx.checkpoint.record(progress)
             return
 
         def write(conn: sa.Connection) -> Progress:
             remember(conn, [])
-            return step
+            return progress
 
-        retry_on_lock(lambda: self._ctx.writer.commit(write, would=lambda: step))
+        retry_on_lock(lambda: self._ctx.writer.commit(write, would=lambda: progress))
 
     def _commit(
         self,

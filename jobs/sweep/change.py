@@ -64,12 +64,12 @@ class Change:
     def can_skip_locking_read(self) -> bool:
         return self.table.dialect.can_refuse_to_wait and self.table.is_transactional
 
-    def verify(self, conn: sa.Connection) -> None:
-        """Have the server plan our statements, which shows a wrong column or a missing grant. Nothing is written."""
-        self.table.require_policy(self.command)
-        nothing = sa.and_(self.still_matches, sa.literal_column("1 = 0"))
-        explain(conn, self.table.dialect.locking(sa.select(*self.key.columns).where(nothing)))
-        explain(conn, WriteStatement(self.table, self.write, nothing))
+    def verify_locking(self, conn: sa.Connection) -> None:
+        """These two have the server plan our statements, which shows a wrong column or a missing grant."""
+        explain(conn, self.table.dialect.locking(sa.select(*self.key.columns).where(sa.literal_column("1 = 0"))))
+
+    def verify_write(self, conn: sa.Connection) -> None:
+        explain(conn, WriteStatement(self.table, self.write, sa.and_(self.still_matches, sa.literal_column("1 = 0"))))
 
     def lock_and_write(self, conn: sa.Connection, keys: Sequence[Key]) -> Changed:
         """Lock those of `keys` that nobody holds and that still match, and then write them."""

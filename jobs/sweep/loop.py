@@ -14,26 +14,41 @@ from dataclasses import replace
 
 from jobs.db.database import LOCK_PATIENCE, retry_on_lock
 from jobs.db.key import Key, load_keys
-from jobs.errors import RowRefused
+from jobs.errors import MappingError, RowRefused
 from jobs.result import Report
 from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
+from jobs.state.position import Cursor, Position
 from jobs.sweep.batch_writer import BatchWriter, Place
 from jobs.sweep.change import Change
-from jobs.sweep.cursor import Cursor, stored_cursor
 from jobs.sweep.pace import Pace
 from jobs.sweep.pages import Pager
 from jobs.sweep.refusals import Refusals, split_refused
 from jobs.sweep.selection import Batch, EveryRow, Selection, Span
 from jobs.sweep.throttle import Throttle, Throttles
 
+_BATCHES_AT_ONCE = 2
 _REVISIT_EVERY = 0.2
+_OVERSIZE = 10  # times the size of a batch; a list that is longer is cut up before it is tried again
 
 
 def sweep(ctx: RunContext, throttles: Throttles, change: Change, selection: Selection | None = None) -> Report:
     """Apply `change` to the rows that `selection` chooses (by default, to all), from where the run left off."""
     change.table.require_policy(change.command)
     return _Sweep(ctx, Throttle(ctx, throttles), change, selection).run()
+
+
+def cursor_on(ctx: RunContext, key_names: tuple[str, ...]) -> Cursor | None:
+    """None for a run that has had no batch yet. `key_names` is the key that the run would follow now."""
+    position = ctx.checkpoint.position
+    if position.cursor is None or position.cursor.key_names == key_names:
+        return position.cursor
+    before, now = (f"({', '.join(names)})" if names else "no key" for names in (position.cursor.key_names, key_names))
+    ctx.checkpoint.record(Progress(position=Position(position.step)))  # so that no later run tries to finish this one
+    raise MappingError(
+        f"The table's key changed in mid-run, from {before} to {now}, so this run cannot go on. "
+        "A NULL in a unique column does that too. The next run starts afresh."
+    ).as_final()
 
 
 class _Sweep:
@@ -48,12 +63,12 @@ class _Sweep:
 
     def run(self) -> Report:
         change, key_names = self._change, tuple(self._change.key.names)
-        cursor = stored_cursor(self._checkpoint.position, key_names)
+        cursor = cursor_on(self._ctx, key_names)
         if cursor is None:
             cursor = Cursor(key_names, None, retry_on_lock(Pager(change.table, change.key, change.condition).last_key))
         if not cursor.is_finished:
             self._advance(cursor)
-            self._checkpoint.record(Progress(position=replace(cursor, after=cursor.upto).encode()))
+            self._checkpoint.record(self._progress_to(cursor, cursor.upto))
         gave_up = not self._revisit()
         return Report(
             rows_locked=0 if gave_up else self._count_still_to_write(),
@@ -65,12 +80,11 @@ class _Sweep:
     def _advance(self, cursor: Cursor) -> None:
         under_way: deque[Future[None]] = deque()
         batches = self._selection.batches(cursor.after, cursor.upto, lambda: self._pace.size)
-        with closing(batches), ThreadPoolExecutor(self._change.table.dialect.concurrent_batches, "batch") as threads:
+        with closing(batches), ThreadPoolExecutor(_BATCHES_AT_ONCE, "batch") as threads:
             self._throttle.wait()
             for batch in batches:
                 if batch:
-                    step = Progress(position=replace(cursor, after=batch.last).encode())
-                    place = Place(step, earlier=under_way[-1] if under_way else None)
+                    place = Place(self._progress_to(cursor, batch.last), earlier=under_way[-1] if under_way else None)
                     under_way.append(threads.submit(self._first_try, batch, place))
                 while len(under_way) >= self._batches_at_once():
                     under_way.popleft().result()
@@ -80,12 +94,15 @@ class _Sweep:
             for future in under_way:
                 future.result()
 
+    def _progress_to(self, cursor: Cursor, last: Key | None) -> Progress:
+        return Progress(position=Position(self._checkpoint.position.step, replace(cursor, after=last)))
+
     def _batches_at_once(self) -> int:
         table = self._change.table
         # With an idle share nothing may overlap, or the run would not really be idle.
         if self._throttle.idle_share or not table.is_transactional or not self._pace.commits_are_quick:
             return 1
-        return min(table.dialect.concurrent_batches, max(1, table.database.max_connections - 2))
+        return 1 if table.dialect.has_one_writer else min(_BATCHES_AT_ONCE, max(1, table.database.max_connections - 2))
 
     def _first_try(self, batch: Batch | Span, place: Place) -> None:
         if isinstance(batch, Span):
@@ -104,16 +121,22 @@ class _Sweep:
         """
         deadline = None
         while (lists := self._still_to_write()) and not (deadline and time.monotonic() > deadline):
-            any_refused = False
+            was_work = False
             for number in self._in_order(lists):
                 if self._batches.lasting_lock:
                     return True
                 self._throttle.wait()
-                if not self._try_again(number, keys := load_keys(lists[number])):
-                    any_refused = True
+                keys = load_keys(lists[number])
+                if len(keys) > _OVERSIZE * self._pace.size:  # its rows have turned out to be slow to write
+                    self._batches.postpone(Batch(keys=keys), Place(Progress(revisited=number)), self._pace.cut(keys))
+                    was_work = True
+                elif not self._try_again(number, keys):
+                    was_work = True
                     if len(keys) == 1 and self._most_rows_fail():
                         return False
-            if any_refused or deadline is None:  # that round was work, unlike waiting for a lock
+            if (
+                was_work or self._batches.has_timed_out_since_asked() or deadline is None
+            ):  # that round was work, unlike waiting for a lock
                 deadline = time.monotonic() + LOCK_PATIENCE
             elif self._still_to_write():
                 self._ctx.sleep(_REVISIT_EVERY)

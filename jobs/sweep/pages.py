@@ -1,7 +1,9 @@
 """Finding the rows that match a condition, in key order and without locks. No single read takes long."""
 
+import time
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
@@ -12,11 +14,14 @@ from jobs.db.database import retry_on_lock
 from jobs.db.dialect import Column, Condition, Value
 from jobs.db.key import Key, KeyIndex
 from jobs.db.table import Table
+from jobs.errors import TooSlow
 
 T = TypeVar("T")
 
 PAGE_ROWS = 5000  # matching rows that one read returns
-STRIDE_ROWS = 100_000  # rows that one read may pass over
+STRIDE_ROWS = 100_000  # rows that one read may pass over, once the condition has proved cheap
+_FIRST_STRIDE = 1000
+_READ_SECONDS = 1  # that a read should take at most
 _MAX_STRIDES = 1000
 # An index in another order than the key's is read and sorted anew for each chunk, which only pays for so many rows.
 _MOST_ROWS_BY_INDEX, _CHUNK_ROWS = 500_000, 50_000
@@ -51,16 +56,14 @@ class Pager:
         """The matching rows in (after, upto]. A page may be empty, so that the caller is never kept waiting long."""
         if after == upto:
             return
-        if not self.ordered_index and retry_on_lock(lambda: self.has_few_rows_by_index):
-            yield from self._pages_by_index(after, upto)
-            return
-        while after != upto:
-            edge = upto if self.ordered_index else retry_on_lock(partial(self._edge, after, upto))
-            while after != edge:
-                condition = self.condition & self.key.between(after, edge)
-                page = retry_on_lock(partial(self._read, condition, self.ordered_index or self.key.name, PAGE_ROWS))
-                after = page.keys[-1] if page.is_full else edge
-                yield page
+        if not self.ordered_index:
+            with suppress(TooSlow):  # then the rest is read in strides, which can be made short
+                if retry_on_lock(lambda: self.has_few_rows_by_index):
+                    for page in self._pages_by_index(after, upto):
+                        yield page
+                        after = page.keys[-1] if page.keys else after
+                    return
+        yield from self._pages_in_strides(after, upto)
 
     def read(self, keys: Sequence[Key], *conditions: Condition) -> Page:
         """Those of `keys` that exist and meet `conditions`, in key order."""
@@ -75,6 +78,27 @@ class Pager:
                 return False
             some = matching.limit(_MOST_ROWS_BY_INDEX).subquery()
             return conn.execute(sa.select(sa.func.count()).select_from(some)).scalar_one() < _MOST_ROWS_BY_INDEX
+
+    def _pages_in_strides(self, after: Key | None, upto: Key) -> Iterator[Page]:
+        """A stride is sized by the time that the one before it took, because a condition may be costly."""
+        index, stride = self.ordered_index, None if self.ordered_index else _FIRST_STRIDE
+        while after != upto:
+            edge = retry_on_lock(partial(self._edge, after, upto, stride)) if stride else upto
+            slowest = 0.0
+            try:
+                while after != edge:
+                    condition, began = self.condition & self.key.between(after, edge), time.monotonic()
+                    page = retry_on_lock(partial(self._read, condition, index or self.key.name, PAGE_ROWS))
+                    slowest = max(slowest, time.monotonic() - began)
+                    after = page.keys[-1] if page.is_full else edge
+                    yield page
+            except TooSlow:
+                if stride == 1:
+                    raise
+                index, stride = None, max(1, min(stride or STRIDE_ROWS, _FIRST_STRIDE) // 30)
+                continue
+            if stride:
+                stride = max(1, min(round(stride * _READ_SECONDS / max(slowest, 1e-6)), 10 * stride, STRIDE_ROWS))
 
     def _pages_by_index(self, after: Key | None, upto: Key) -> Iterator[Page]:
         # The LIMIT cuts nothing. It stops the planner from following the key's index for the sake of the order.
@@ -93,15 +117,14 @@ class Pager:
                 return
             after = keys[-1]
 
-    def _edge(self, after: Key | None, upto: Key) -> Key:
-        """A key at most STRIDE_ROWS rows on."""
+    def _edge(self, after: Key | None, upto: Key, stride: int) -> Key:
+        """A key at most `stride` rows on."""
         # Close integers need no query. Far-apart ones do, or the work would follow the span of the keys.
-        if self.key.is_integer and after is not None and upto - after <= STRIDE_ROWS * _MAX_STRIDES:
-            return min(after + STRIDE_ROWS, upto)
+        if self.key.is_integer and after is not None and upto - after <= max(stride, _FIRST_STRIDE) * _MAX_STRIDES:
+            return min(after + stride, upto)
         query = self.table.select(self.key.name, *self.key.columns).where(self.key.between(after, upto))
-        offset = 0 if self.key.is_integer and after is None else STRIDE_ROWS
         with self.table.database.connect() as conn:
-            row = conn.execute(query.order_by(*self.key.columns).limit(1).offset(offset)).first()
+            row = conn.execute(query.order_by(*self.key.columns).limit(1).offset(stride - 1)).first()
         return self.key.of(row) if row else upto
 
     def _read(self, condition: Condition, index: str, limit: int | None) -> Page:

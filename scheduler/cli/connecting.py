@@ -37,18 +37,20 @@ class Connected:
         return False
 
 
-def connect(session: Session, config: Config) -> Connected:
-    """For a command that writes. A variable that this shell leaves unset takes the daemon's value."""
-    return _borrowing(session, config, only_unset=True)
+def connect(session: Session, config: Config, *, writes: bool = True) -> Connected:
+    """For a command that changes things. A variable that this shell leaves unset takes the daemon's value."""
+    parts = session.open(config)
+    if writes:
+        parts.store.upgrade()  # only then can the daemons' settings be read
+    return _borrowing(session, config, parts, only_unset=True)
 
 
 def connect_as_the_daemon(session: Session, config: Config) -> Connected:
     """For a command that says what the daemon will do. It takes all of the daemon's values, so the answer is true."""
-    return _borrowing(session, config, only_unset=False)
+    return _borrowing(session, config, session.open(config), only_unset=False)
 
 
-def _borrowing(session: Session, config: Config, *, only_unset: bool) -> Connected:
-    parts = session.open(config)
+def _borrowing(session: Session, config: Config, parts: Assembly, *, only_unset: bool) -> Connected:
     if not (drift := find_drift(config, _daemons(parts))):
         return Connected(config, parts, [])
     borrowed = _load_first_usable(session, variables_to_borrow(config, drift[0].daemon, only_unset=only_unset))

@@ -22,7 +22,7 @@ def add(session: Session, host: Host, duration: timedelta) -> None:
 
 
 def list_(session: Session) -> None:
-    listed, now = _open(session), utc_now()
+    listed, now = _open(session, writes=False), utc_now()
     listed.verify()
     ends = sorted((end, str(Host(*host))) for host, end in listed.active(now).ends.items())
     times = Times(session.zone, now)
@@ -37,5 +37,5 @@ def remove(session: Session, host: Host) -> None:
     session.show({"host": str(host), "removed": rows}, [done if rows else f"{host} is not on the list."])
 
 
-def _open(session: Session) -> CooldownTable:
-    return connect(session, session.load()).parts.cooldowns()
+def _open(session: Session, *, writes: bool = True) -> CooldownTable:
+    return connect(session, session.load(), writes=writes).parts.cooldowns()

@@ -12,7 +12,7 @@ from jobs.catalog import find_job
 from jobs.result import Outcomes, RunResult
 from jobs.state.history import recent_runs
 from scheduler.cli.connecting import connect_as_the_daemon
-from scheduler.cli.runs import outcomes_text, run_json, status_text
+from scheduler.cli.runs import outcomes_text, run_json, status_text, step_lines
 from scheduler.cli.session import Session, stateful
 from scheduler.cli.terminal import ERROR, FAINT, WARNING, Block, Cell, Table, has_screen, joined, styled
 from scheduler.cli.times import Times
@@ -40,7 +40,7 @@ def _text(folds: Sequence[Fold], times: Times) -> Iterator[Block]:
         yield "No runs yet."
         return
     header = ["STARTED", "JOB", "STATUS", "ROWS", "HELD", "TOOK", *([] if has_screen() else ["SCHEDULED"])]
-    notes = {number: joined(" ", *_notes(fold, times)) for number, fold in enumerate(folds)}
+    notes = {number: joined("\n" if has_screen() else " ", *_notes(fold, times)) for number, fold in enumerate(folds)}
     yield Table(header, [_row(fold.run, times)[: len(header)] for fold in folds], wrapping=[1], notes=notes)
     yield from times.footnote()
 
@@ -80,5 +80,6 @@ def _notes(fold: Fold, times: Times) -> Iterator[Text]:
         yield styled(f"Outcomes: {outcomes_text(run.outcomes)}.{more}", FAINT)
     if run.report.rows_failed and not (run.error and run.error.code == "rows_failed"):  # That error has the count.
         yield styled(f"{counted(run.report.rows_failed, 'row')} refused.", ERROR)
+    yield from step_lines(run)
     if run.error:
         yield styled(run.error.message)

@@ -53,7 +53,7 @@ def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_as
     if is_command or not config.settings.has_database:
         connected = Connected(config, session.open(config), drift=[])
     else:
-        connected = connect(session, config)
+        connected = connect(session, config, writes=not dry_run)
     parts, job = connected.parts, find_job(connected.jobs, name)
     if host:
         job.preflight_for_host()

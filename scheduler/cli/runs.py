@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 
 from rich.text import Text
 
+from config.wording import counted
 from jobs.result import Outcomes, RunResult, RunStatus
 from jobs.run.job import Job
 from scheduler.cli.session import Json
-from scheduler.cli.terminal import ERROR, OK, WARNING, Block, Table, has_screen, joined, styled
+from scheduler.cli.terminal import ERROR, FAINT, OK, WARNING, Block, Table, has_screen, joined, styled
 
 _TOP_HOSTS = 10
 _STATUS_STYLES = {"success": OK, "partial": WARNING, "interrupted": WARNING, "failure": ERROR}
@@ -27,6 +28,7 @@ def run_json(result: RunResult) -> Json:
         "outcomes": vars(result.outcomes),
         "urls_unparsed": result.counts.urls_unparsed,
         "cooldowns_expired": result.counts.cooldowns_expired,
+        "steps": [vars(step) for step in result.steps],
         "scheduled_at": result.scheduled_at,
         "started_at": result.started_at,
         "finished_at": result.finished_at,
@@ -44,10 +46,27 @@ def run_text(job: Job, result: RunResult) -> Iterator[Block]:
     ending = joined(" ", opening, status_text(result.status), f"in {result.duration_seconds or 0:.1f}s.")
     first, *more = job.summary(result) or [""]
     yield joined("\n" if has_screen() else " ", joined(" ", ending, first), *more)
+    yield from step_lines(result)
     for name, hosts in _top_hosts(result).items():
         if hosts:
             yield ""
             yield Table(["HOST", name.upper()], list(hosts.items()), wrapping=[0])
+
+
+def step_lines(result: RunResult) -> Iterator[Text]:
+    """A job of one statement needs none, unless that is in doubt."""
+    if len(result.steps) == 1 and result.steps[0].status != "in_doubt":
+        return
+    for number, step in enumerate(result.steps, start=1):
+        done = f"{counted(step.rows, 'row')} in {step.duration_seconds:.1f}s"
+        text, style = {
+            "success": (done, FAINT),
+            "rolled_back": (f"{done}, rolled back", FAINT),
+            "failure": (f"failed after {step.duration_seconds:.1f}s", ERROR),
+            "running": ("running", OK),
+            "in_doubt": ("in doubt", WARNING),
+        }[step.status]
+        yield styled(f"Step {number} (line {step.line}): {text}.", style)
 
 
 def status_text(status: RunStatus) -> Text:

@@ -54,6 +54,7 @@ def _job_json(job: JobStatus) -> Json:
         "last_success_at": job.last_success_at,
         "overdue_seconds": round(job.overdue.total_seconds()),
         "running_on": job.running_on,
+        "waiting_for": job.waiting_for,
         "paused": job.is_paused,
         "paused_until": job.paused_until,
     }
@@ -94,10 +95,8 @@ def _no_daemon(found: Status, connected: Connected) -> Text:
         return joined(" ", styled("none is alive.", ERROR), advice)
     if not settings.has_database:
         why = "A daemon says that it is alive in the database, and none is set."
-    elif not settings.state_enabled:
-        why = "With RECRAWL_STATE_ENABLED=false, a daemon has nowhere to say that it is alive."
     else:
-        why = "No daemon of this version has run here, and older ones do not say that they are alive."
+        why = "With RECRAWL_STATE_ENABLED=false, a daemon has nowhere to say that it is alive."
     return joined(" ", styled("unknown.", WARNING), why)
 
 
@@ -148,6 +147,8 @@ def _state(job: JobStatus, found: Status) -> Text:
         return styled("running", OK)
     if job.is_paused:
         return styled("paused", WARNING)
+    if job.waiting_for and not kinds:
+        return styled(f"waiting for {job.waiting_for}")
     words = ["failing"] if "failing" in kinds else []
     if job.overdue.total_seconds() >= 1 and job.changes_rows:
         words.append(f"overdue by {format_duration(job.overdue)}")

@@ -100,7 +100,7 @@ def revive(
 ) -> None:
     if bool(named) + bool(host or since) + everything != 1:
         raise UsageError("Say which URLs to revive: URL..., or --host and/or --since, or --all.")
-    parts, now = connect(session, stateful(session.load())).parts, utc_now()
+    parts, now = connect(session, stateful(session.load()), writes=not dry_run).parts, utc_now()
     start = _past_time(session, since, now) if since else None
     count = retries.revive(parts, named=named, host=host, since=start, now=now, dry_run=dry_run)
     line = f"The attempts of {counted(count, 'URL')} {'would be' if dry_run else 'are'} forgotten."

@@ -88,6 +88,9 @@ class DatabaseJobs:
         then()
         return None
 
+    def set_jobs(self, jobs: Sequence[DatabaseJob]) -> None:
+        self._runner.set_jobs(jobs)
+
     def task(self, job: DatabaseJob) -> Task:
         # Jobs that share the queue's lease also share a thread, because a process may always take its own lease again.
         executor = "default" if job.has_own_lease else "queue"
@@ -114,6 +117,7 @@ class DatabaseJobs:
     def _has_run_unedited(self, job: DatabaseJob) -> bool:
         if job.fingerprint is None:
             return False
+        self._parts.store.upgrade()
         state = self._parts.store.for_reading()
         with state.database.connect() as conn:
             return any(run.fingerprint == job.fingerprint for run in newest_runs(state, conn, job=job.name, limit=1))
@@ -126,6 +130,9 @@ class DatabaseJobs:
             return 1
         try:
             since = self._owed_since(job, slots.added_at)
+            if not slots.has_been_served:
+                self._runner.warn_if_edited(job)
+                slots.has_been_served = True
             again = None if job.schedule.is_off else self._runner.run_due(job, since)
         except RecrawlError as error:
             slots.report_missed(error, utc_now(), self._listener)
@@ -151,6 +158,7 @@ class _Slots:
     def __init__(self, job: DatabaseJob) -> None:
         self._job = job
         self.added_at = self.accounted_until = utc_now()
+        self.has_been_served = False
 
     def report_missed(self, error: RecrawlError, now: datetime, listener: Listener) -> None:
         if missed := self._job.schedule.latest(after=self.accounted_until, until=now):

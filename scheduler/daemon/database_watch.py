@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from threading import Event
 
-from config.loading import Config
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import database_jobs
@@ -25,7 +24,6 @@ _READ_STATE, _COUNT_URLS, _RECORD_DAEMON = "read state", "count URLs", "record d
 class DatabaseWatch(Listener):
     def __init__(
         self,
-        config: Config,
         parts: Assembly,
         *,
         timetable: Timetable,
@@ -36,7 +34,7 @@ class DatabaseWatch(Listener):
         self._timetable, self._job_list, self._own_runs = timetable, job_list, own_runs
         self.monitor = Monitor(parts.database, parts.store, is_prepared)
         self.census = Census(parts)
-        self.presence = Presence(config, parts.store)
+        self.presence = Presence(job_list, parts.store)
         self._recorded_as_failing: Collection[str] = frozenset()
         self._paused: set[str] = set()
         self._was_read = False
@@ -47,7 +45,8 @@ class DatabaseWatch(Listener):
     def start_with_tables(self) -> None:
         """Call it once our tables are there."""
         self._timetable.begin(Task(name=_RECORD_DAEMON, work=self._record_daemon))
-        self._timetable.begin(Task(name=_COUNT_URLS, work=self.census.count))
+        if self._job_list.config.settings.metrics_address:  # nothing else shows the counts
+            self._timetable.begin(Task(name=_COUNT_URLS, work=self.census.count))
         self._timetable.wake(_READ_STATE)
 
     def finished(self, result: RunResult, added: Counts) -> None:

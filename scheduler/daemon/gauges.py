@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from config.times import utc_now
 from jobs.result import Throttled
-from jobs.run.health import find_problems
+from jobs.run.health import find_problems, waiting_for
 from jobs.run.job import DatabaseJob, Job
 from jobs.run.overview import Overview
 from jobs.state.job_states import JobState
@@ -64,9 +64,11 @@ class Gauges(Collector):
         jobs, overview = self._job_list.jobs, self._database.monitor.overview if self._database else Overview()
         problems = find_problems(jobs, overview, now, self._own_runs.failed)
         failing = {problem.job for problem in problems if problem.kind == "failing"}
+        troubled = {problem.job for problem in problems}
         for job in jobs:
             yield "job_failing", job.name in failing, job.name
-            yield from self._job_samples(job, overview, now)
+            is_waiting = job.name not in troubled and waiting_for(job, jobs, overview, now) is not None
+            yield from self._job_samples(job, overview, now, is_waiting=is_waiting)
         if database := self._database:
             yield "database_up", database.monitor.is_up
             yield "settings_conflict", database.presence.has_conflict
@@ -76,7 +78,7 @@ class Gauges(Collector):
             if overview.held:
                 yield from (("urls_held", count, why) for why, count in overview.held.held.items())
 
-    def _job_samples(self, job: Job, overview: Overview, now: datetime) -> Iterator[Sample]:
+    def _job_samples(self, job: Job, overview: Overview, now: datetime, *, is_waiting: bool) -> Iterator[Sample]:
         name, running, holder = job.name, self._own_runs.running, overview.running.get(job.name)
         yield "job_next_run_timestamp_seconds", job.schedule.next_after(now), name
         yield "job_running", name in running or (holder is not None and holder.instance != instance_name()), name
@@ -86,7 +88,8 @@ class Gauges(Collector):
             yield "job_last_success_timestamp_seconds", state.last_success_at, name
             yield "job_paused", state.is_paused(now), name
             takes_its_time = not isinstance(job, DatabaseJob) and name in running  # such as the crawl itself
-            yield "job_overdue_seconds", 0 if takes_its_time else state.overdue(job.schedule, now).total_seconds(), name
+            overdue = 0 if takes_its_time or is_waiting else state.overdue(job.schedule, now).total_seconds()
+            yield "job_overdue_seconds", overdue, name
 
     def _state_of(self, job: Job, stored: JobState | None, now: datetime) -> JobState | None:
         here = self._own_runs.succeeded.get(job.name)

@@ -10,6 +10,7 @@ from config.loading import Config
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs, database_jobs
+from jobs.errors import PASSING, TooSlow
 from jobs.run.job import Job
 from scheduler.daemon.database_jobs import preflight
 
@@ -20,15 +21,18 @@ class JobList:
     """Its attributes are replaced whole, so any thread may read them."""
 
     def __init__(self, config: Config, parts: Assembly) -> None:
-        self._config, self._parts = config, parts
+        self.config, self._parts = config, parts
         self.jobs: Sequence[Job] = ()
         self.command_names: frozenset[str] = frozenset()  # also of lines that have gone, whose runs may yet end
         self.scheduled_since: dict[str, datetime] = {}  # when each job got its schedule in this process
         self._replace(all_jobs(config, parts))
 
     def reload(self) -> list[tuple[str, int]]:
-        """Returns what was reloaded, and how many jobs it has. After a wrong edit that is nothing."""
-        settings = self._config.settings
+        """Returns what was reloaded, and how many jobs it has. After a wrong edit that is nothing.
+
+        Raises DatabaseError if the database cannot be asked about the edit just now.
+        """
+        settings = self.config.settings
         if not (
             files := [what for what, path in (("crontab", settings.crontab), ("SQL jobs", settings.sql_jobs)) if path]
         ):
@@ -37,15 +41,18 @@ class JobList:
             return []
         known = {(job.name, job.fingerprint) for job in database_jobs(self.jobs)}
         try:
-            config = self._config.reloaded()
+            config = self.config.reloaded()
             jobs = all_jobs(config, self._parts)
             preflight([job for job in database_jobs(jobs) if (job.name, job.fingerprint) not in known])
         except RecrawlError as error:
+            if error.code in (*PASSING, TooSlow.code):
+                raise
             for problem in str(error).splitlines():
                 log.error(f"{' and '.join(files)} not reloaded", error=problem, action="keeping the old jobs")
             return []
         for warning in config.warnings[len(config.settings_warnings) :]:
             log.warning("check the settings", detail=warning)
+        self.config = config
         self._replace(jobs)
         counts = {"crontab": len(config.crontab.commands), "SQL jobs": len(config.sql_jobs)}
         return [(what, counts[what]) for what in files]

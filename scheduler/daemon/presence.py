@@ -8,11 +8,12 @@ from importlib.metadata import version
 import structlog
 
 from config.errors import RecrawlError
-from config.loading import Config
 from jobs.errors import Contention
 from jobs.settings_drift import CONFLICT_REMEDY, conflicts
 from jobs.state.daemons import DaemonRecord, SignOfLife, record_alive, record_stopped
+from jobs.state.leases import instance_name
 from jobs.state.store import StateStore
+from scheduler.daemon.job_list import JobList
 
 log = structlog.get_logger()
 
@@ -21,10 +22,10 @@ _RECORDS_PER_LIFE = 3
 
 
 class Presence:
-    def __init__(self, config: Config, store: StateStore) -> None:
-        self._store, self._settings, self._version = store, config.public_settings(), version("recrawl")
-        self._started = time.monotonic()
-        self._life = min(max(config.settings.lease_duration.total_seconds(), _SHORTEST_LIFE), _LONGEST_LIFE)
+    def __init__(self, job_list: JobList, store: StateStore) -> None:
+        self._job_list, self._store, self._version = job_list, store, version("recrawl")
+        self._started, lease = time.monotonic(), job_list.config.settings.lease_duration
+        self._life = min(max(lease.total_seconds(), _SHORTEST_LIFE), _LONGEST_LIFE)
         self.is_recorded = False
         self.trouble: str | None = None  # why our tables cannot be written, and what to do about it
         self._in_conflict_with: set[str] = set()
@@ -38,7 +39,7 @@ class Presence:
         """A task. Between runs it is the daemon's only write, so it is what notices a read-only server."""
         sign = SignOfLife(
             version=self._version,
-            settings=self._settings,
+            settings=self._job_list.config.public_settings(),
             failing_commands=failing_commands,
             uptime=time.monotonic() - self._started,
             valid_for=self._life,
@@ -67,7 +68,11 @@ class Presence:
                 state.database.write(lambda conn: record_stopped(state, conn))
 
     def compare_with(self, daemons: Sequence[DaemonRecord]) -> None:
-        found = {daemon.instance: conflicts(self._settings, daemon.settings) for daemon in daemons}
+        ours, others = (
+            self._job_list.config.public_settings(),
+            [each for each in daemons if each.instance != instance_name()],
+        )
+        found = {daemon.instance: conflicts(ours, daemon.settings) for daemon in others}
         for instance, differences in found.items():
             if differences and instance not in self._in_conflict_with:
                 causes = (

@@ -15,6 +15,7 @@ from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import database_jobs
 from jobs.command import KILL_AFTER, CommandJob
+from jobs.errors import DatabaseError
 from jobs.run.job import DatabaseJob
 from jobs.run.listener import Listeners
 from jobs.run.overview import Overview
@@ -31,7 +32,7 @@ from scheduler.daemon.http import serve_http
 from scheduler.daemon.job_list import JobList
 from scheduler.daemon.own_runs import OwnRuns
 from scheduler.daemon.self_check import SelfCheck
-from scheduler.daemon.timetable import Task, Timetable
+from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
 from scheduler.notify.situation import Situation
 
 log = structlog.get_logger()
@@ -51,12 +52,11 @@ class Daemon:
         self._self_check = SelfCheck(timetable, parts.liveness)
         self._job_list = job_list = JobList(config, parts)
         self._scheduled: set[str] = set()
+        self._is_reload_put_off = False
         self._own_runs = own_runs = OwnRuns()
 
         self._watch = watch = (
-            DatabaseWatch(
-                config, parts, timetable=timetable, job_list=job_list, own_runs=own_runs, is_prepared=is_prepared
-            )
+            DatabaseWatch(parts, timetable=timetable, job_list=job_list, own_runs=own_runs, is_prepared=is_prepared)
             if settings.has_database
             else None
         )
@@ -157,6 +157,7 @@ class Daemon:
         """A run that is under way goes on, even if its job has gone."""
         jobs, now = self._job_list.jobs, utc_now()
         self._counters.start_at_zero(job.name for job in jobs)
+        self._database_jobs.set_jobs(database_jobs(jobs))
         before, self._scheduled = self._scheduled, {job.name for job in jobs}
         for name in before - self._scheduled:
             self._timetable.remove(name)
@@ -169,14 +170,24 @@ class Daemon:
             next_run = job.schedule.next_after(now) or "none"
             log.info("job scheduled", job=job.name, schedule=job.schedule.text, next_run=next_run)
 
-    def _reload_if_asked(self) -> None:
+    def _reload_if_asked(self) -> float | None:
         if not self._reload_asked.is_set():
-            return
+            return None
         self._reload_asked.clear()
-        if reloaded := self._job_list.reload():
+        try:
+            reloaded = self._job_list.reload()
+        except DatabaseError as error:
+            if not self._is_reload_put_off:
+                log.warning("reload put off", error=str(error), action="retrying")
+            self._is_reload_put_off = True
+            self._reload_asked.set()
+            return POLL_SECONDS
+        self._is_reload_put_off = False
+        if reloaded:
             self._schedule_jobs()
         for what, count in reloaded:
             log.info(f"{what} reloaded", jobs=count)
+        return None
 
     def _shut_down(self) -> None:
         systemd.notify("STOPPING=1")

@@ -126,14 +126,14 @@ class Crawl:
         self._processes.append(Process(*arguments, **self.settings | variables))
         return self._processes[-1]
 
-    def start_slowly(self, *arguments, idle="99%", **variables):
+    def start_slowly(self, *arguments, idle="99%", until=None, **variables):
         """Returns in mid-run, once a batch has committed.
 
         At 99% a run rests 99 times as long as it has worked, so on a busy machine its first batch can take a minute.
         """
         process = self.start(*arguments, throttle_idle=idle, **variables)
         process.wait_log("run throttled")
-        wait_for(lambda: self.value("SELECT SUM(rows_affected) FROM recrawl_runs"), 240, "the first batch")
+        wait_for(until or (lambda: self.value("SELECT SUM(rows_affected) FROM recrawl_runs")), 240, "the first batch")
         return process
 
     def cli(self, *arguments, code=0, **variables):

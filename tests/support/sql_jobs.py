@@ -37,3 +37,25 @@ def counters(crawl, table="t"):
 def way_of(queue, name="job"):
     """What `check` says about how the job runs."""
     return next(queue.job(name).findings(EPOCH)).message
+
+
+def execute(crawl, *statements):
+    """The text as it stands, with no meaning for `%` or `:name`."""
+    with crawl.engine.begin() as conn:
+        return [conn.exec_driver_sql(sql, execution_options={"no_parameters": True}).rowcount for sql in statements]
+
+
+def trigger(crawl, name, when, body):
+    """SQL for a row trigger. `when` reads `AFTER DELETE ON t`."""
+    if crawl.kind == "postgres":
+        function = f"CREATE FUNCTION {name}() RETURNS trigger AS $$ BEGIN {body}; RETURN NULL; END $$ LANGUAGE plpgsql"
+        return [function, f"CREATE TRIGGER {name} {when} FOR EACH ROW EXECUTE FUNCTION {name}()"]
+    return [f"CREATE TRIGGER {name} {when} FOR EACH ROW BEGIN {body}; END"]
+
+
+def slow_query(crawl, seconds):
+    """A query that takes about that long, and returns one row."""
+    if crawl.kind == "sqlite":
+        numbers = f"WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c WHERE x < {int(seconds * 5e6)})"
+        return f"{numbers} SELECT COUNT(*) AS x FROM c"
+    return f"SELECT 1 AS x FROM pg_sleep({seconds})" if crawl.kind == "postgres" else f"SELECT SLEEP({seconds}) AS x"

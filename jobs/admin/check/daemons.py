@@ -29,4 +29,4 @@ def _conflicts(daemons: list[DaemonRecord]) -> Iterator[str]:
         for second in daemons[position + 1 :]:
             if differing := conflicts(first.settings, second.settings):
                 how = "; ".join(describe(differing, f"on {first.instance}", f"on {second.instance}"))
-                yield f"Two daemons map the table differently: {how}. {CONFLICT_REMEDY}"
+                yield f"Two daemons are in conflict: {how}. {CONFLICT_REMEDY}"

@@ -20,14 +20,20 @@ def connection_findings(parts: Assembly) -> Iterator[Finding]:
 def state_findings(parts: Assembly) -> Iterator[Finding]:
     if not parts.settings.state_enabled:
         yield Finding("ok", "state", "Off: run one replica only. There is no history or catch-up.")
-    elif stored_revision(parts.database, parts.store.schema) == REVISIONS[-1]:
+    elif (revision := stored_revision(parts.database, parts.store.schema)) == REVISIONS[-1]:
         verify_grants(readable_state(parts))
         yield Finding("ok", "state", f"The recrawl_* tables are at version {REVISIONS[-1]}.")
     else:
         with parts.database.connect() as conn:
             if not parts.database.dialect.can_create_tables(conn, parts.store.schema):
                 raise StateError(f"This account may not create or use the recrawl_* tables. {REMEDIES}")
-        yield Finding("ok", "state", "The first `serve` or `run` will create or upgrade the recrawl_* tables.")
+        if revision:
+            due = f"The recrawl_* tables are at version {revision}, so a migration to {REVISIONS[-1]} is due."
+            yield Finding(
+                "warning", "state", f"{due} Stop older daemons. The next `serve`, `run` or `migrate` does it."
+            )
+        else:
+            yield Finding("ok", "state", "The first `serve` or `run` will create the recrawl_* tables.")
 
 
 def throttle_findings(parts: Assembly) -> Iterator[Finding]:

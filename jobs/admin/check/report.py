@@ -8,7 +8,7 @@ from functools import partial
 
 from config.errors import RecrawlError
 from config.loading import Config
-from jobs.admin.check import cooldowns, crontab, daemons, database, mapping
+from jobs.admin.check import cooldowns, crontab, daemons, database, mapping, order
 from jobs.admin.check.guess import Guess, guess_mapping
 from jobs.assembly import Assembly
 from jobs.errors import DatabaseError, MappingError
@@ -45,6 +45,7 @@ def _against_the_database(config: Config, parts: Assembly, jobs: Sequence[Job], 
         ("cooldowns", partial(cooldowns.findings, parts, now)),
         ("throttle", partial(database.throttle_findings, parts)),
         *((job.name, partial(job.findings, now)) for job in jobs),
+        ("order", partial(order.findings, jobs)),
     ]
     reported: set[str] = set()
     for topic, findings in topics:

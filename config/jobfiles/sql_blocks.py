@@ -1,0 +1,155 @@
+"""Cuts a job's text into statements, and groups those by the transactions that the script opens and closes."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from config.jobfiles.sql_refusals import WRITING_VERBS, check_statement
+from config.jobfiles.sql_script import Block, Family, LineError, Statement
+from config.jobfiles.sql_tokens import Piece, outermost
+
+MOST_STATEMENTS = 1000
+PROGRAM = "BEGIN ... END"  # the verb of a block of MySQL's that has variables or loops, and so cannot be cut up
+_PROGRAM_WORDS = ("DECLARE", "IF", "CASE", "WHILE", "REPEAT", "LOOP", "FOR", "LEAVE", "SIGNAL", "GET", "OPEN")
+_HAS_A_BODY = re.compile(r"CREATE (\S+ ){0,9}?(TRIGGER|PROCEDURE|FUNCTION|EVENT) ")
+_SETS_AUTOCOMMIT = re.compile(r"SET (?:.* )?AUTOCOMMIT :?= '?(\w+)")
+_ENDS_A_TRANSACTION = ("COMMIT", "END", "ROLLBACK", "ABORT")
+
+
+def is_sql(piece: Piece, family: Family) -> bool:
+    return not piece.is_comment or (family == "mysql" and piece.is_executable_comment)
+
+
+def read_blocks(pieces: list[Piece], source: str, family: Family) -> tuple[Block, ...]:
+    """Raises LineError. The positions of `pieces` refer to `source`."""
+    statements: list[Statement] = []
+    for part in _split(pieces, family):
+        if len(statements) == MOST_STATEMENTS:
+            raise LineError(part[0].line, f"a job has at most {MOST_STATEMENTS} statements. Put them in a procedure.")
+        tokens = _tokens(part)
+        verb = PROGRAM if _starts_a_body(tokens, family) else _verb(tokens)
+        text = source[part[0].start : part[-1].end]
+        statements.append(
+            Statement(number=len(statements), line=part[0].line, text=text, verb=verb, pieces=tuple(part))
+        )
+        check_statement(statements[-1], family, is_program=verb == PROGRAM)
+    return tuple(_grouped(statements, family))
+
+
+def _split(pieces: list[Piece], family: Family) -> Iterator[list[Piece]]:
+    """The body of a MySQL event is unwrapped, where it is only a list of statements."""
+    for part in _between_semicolons(pieces, family):
+        if (tokens := _tokens(part)) and _starts_a_body(tokens, family):
+            inside = list(_between_semicolons(_inside_of_body(part), family))
+            if not any(_is_control_flow(_tokens(each), family) for each in inside):
+                yield from inside
+                continue
+        yield part
+
+
+def _between_semicolons(pieces: list[Piece], family: Family) -> Iterator[list[Piece]]:
+    """Without the comments at either end. A semicolon between a BEGIN and its END belongs to the statement."""
+    part: list[Piece] = []
+    for piece in pieces:
+        if piece.text != ";" or _is_inside_a_body(_tokens(part), family):
+            part.append(piece)
+        else:
+            yield from _trimmed(part, family)
+            part = []
+    if _is_inside_a_body(tokens := _tokens(part), family):
+        raise LineError(tokens[0].line, "this BEGIN has no END. Add one, or write `BEGIN;` to start a transaction.")
+    yield from _trimmed(part, family)
+
+
+def _trimmed(part: list[Piece], family: Family) -> Iterator[list[Piece]]:
+    if sql := [index for index, piece in enumerate(part) if is_sql(piece, family)]:
+        yield part[sql[0] : sql[-1] + 1]
+
+
+def _tokens(part: list[Piece]) -> list[Piece]:
+    return [piece for piece in part if not piece.is_comment]
+
+
+def _starts_a_body(tokens: list[Piece], family: Family) -> bool:
+    """`BEGIN` alone starts a transaction. A body may have a label, as in `tidy: BEGIN`."""
+    words = [token.word for token in tokens[:3]]
+    is_labelled = words[1:] == [":", "BEGIN"]
+    return family == "mysql" and (is_labelled or (words[:1] == ["BEGIN"] and words[1:] not in ([], ["WORK"])))
+
+
+def _is_inside_a_body(tokens: list[Piece], family: Family) -> bool:
+    if not (_starts_a_body(tokens, family) or _HAS_A_BODY.match(" ".join(token.word for token in tokens[:12]))):
+        return False
+    words, depth = ["", *(token.word for token in tokens), ""], 0
+    for before, word, after in zip(words, words[1:], words[2:], strict=False):
+        if word in ("BEGIN", "CASE") and before not in ("END", "."):
+            depth += 1
+        elif word == "END" and before != "." and after not in ("IF", "WHILE", "LOOP", "REPEAT", "FOR"):
+            depth -= 1
+    return depth > 0
+
+
+def _inside_of_body(part: list[Piece]) -> list[Piece]:
+    words = [piece.word for piece in part]
+    start, end = words.index("BEGIN") + 1, len(words) - 1 - words[::-1].index("END")
+    if len(_tokens(part[end:])) > 2:  # the END, and perhaps a label
+        raise LineError(part[end].line, "more SQL follows this END. Put a semicolon after the END.")
+    return part[start + 2 if words[start : start + 2] == ["NOT", "ATOMIC"] else start : end]
+
+
+def _is_control_flow(tokens: list[Piece], family: Family) -> bool:
+    words = [token.word for token in tokens[:2]]
+    return bool(words) and (words[0] in _PROGRAM_WORDS or words[1:] == [":"] or _starts_a_body(tokens, family))
+
+
+def _verb(tokens: list[Piece]) -> str:
+    """It is empty for a statement that is all inside a /*! comment."""
+    words = [token.word.split()[0] for token in tokens if token.text != "("]
+    if words[:1] != ["WITH"]:
+        return words[0] if words else ""
+    outer = (tokens[index].word for index in outermost(tokens))
+    return next((word for word in outer if word in (*WRITING_VERBS, "SELECT")), "SELECT")
+
+
+def _grouped(statements: list[Statement], family: Family) -> Iterator[Block]:
+    block: list[Statement] = []
+    is_open, autocommits = False, True
+    for statement in statements:
+        text, verb = " ".join(statement.words), statement.verb
+        block.append(statement)
+        if verb in ("ROLLBACK", "ABORT"):
+            block = _rolled_back(block, savepoint=statement.words[-1] if " TO " in text else None)
+        if family == "mysql" and (setting := _SETS_AUTOCOMMIT.match(text)):
+            was_off, autocommits = not autocommits, setting[1] not in ("0", "OFF", "FALSE")
+            is_open = is_open and not (was_off and autocommits)
+        elif verb in _ENDS_A_TRANSACTION and " TO " not in text:
+            is_open = is_open and " AND CHAIN" in text
+        elif verb == "RELEASE":  # on SQLite, a savepoint can be the transaction itself
+            is_open = is_open and (block[0].verb, block[0].words[-1]) != ("SAVEPOINT", statement.words[-1])
+        elif (
+            verb == "BEGIN"
+            or text.startswith("START TRANSACTION")
+            or (verb == "SAVEPOINT" and family == "sqlite")
+            or (not autocommits and verb not in ("SET", "UNLOCK", ""))
+        ):
+            is_open = True
+        if not is_open:
+            yield tuple(block)
+            block = []
+    if block:
+        advice = "A client would roll it back at the end, and nothing of it would be kept. Add a COMMIT."
+        raise LineError(block[0].line, f"the transaction that starts here is left open. {advice}")
+
+
+def _rolled_back(block: list[Statement], savepoint: str | None) -> list[Statement]:
+    """The block, with the statements marked that its last one undoes."""
+    kept = [
+        index
+        for index, statement in enumerate(block)
+        if statement.verb == "COMMIT" or (statement.verb == "SAVEPOINT" and statement.words[-1] == savepoint)
+    ]
+    start = kept[-1] + 1 if kept else 1
+    return [
+        replace(each, is_rolled_back=True) if start <= index < len(block) - 1 else each
+        for index, each in enumerate(block)
+    ]

@@ -1,0 +1,50 @@
+"""`recrawl_run_facts`: what only some runs have, as JSON. A new fact needs no migration, and so no new grant."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+from pydantic import TypeAdapter
+
+from jobs.result import Outcomes, StepResult
+from jobs.state.tables import State, declare
+
+RUN_FACTS = declare("run_facts", run_id=sa.BigInteger, facts=sa.Text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFacts:
+    """A new field needs a default. A new meaning for an old field needs a new `version`, and a migration."""
+
+    version: int = 1
+    fingerprint: str | None = None  # of the job's definition when the run began
+    counts: dict[str, int] = field(default_factory=dict)  # those that are not 0, but for `rows_affected`
+    outcomes: Outcomes = field(default_factory=Outcomes)
+    rows_failed: int = 0
+    steps: tuple[StepResult, ...] = ()
+    is_final: bool = False  # it has failed, and gets no further try
+
+
+_JSON = TypeAdapter(RunFacts)
+
+
+def load_facts(text: str | None) -> RunFacts:
+    return _JSON.validate_json(text) if text else RunFacts()
+
+
+def change_facts(state: State, conn: sa.Connection, run_id: int, change: Callable[[RunFacts], RunFacts]) -> None:
+    """Only the holder of the run's lease writes its row, so there is no race to insert it."""
+    table = state.table(RUN_FACTS)
+    stored = conn.scalar(sa.select(table.c.facts).where(table.c.run_id == run_id).with_for_update())
+    if (facts := change(before := load_facts(stored))) == before:
+        return
+    text = _JSON.dump_json(facts).decode()
+    if stored:
+        conn.execute(table.update().where(table.c.run_id == run_id).values(facts=text))
+    else:
+        state.insert(conn, table, run_id=run_id, facts=text)
+
+
+def delete_facts(state: State, conn: sa.Connection, run_ids: Collection[int]) -> None:
+    table = state.table(RUN_FACTS)
+    conn.execute(table.delete().where(table.c.run_id.in_(run_ids)))

@@ -1,0 +1,94 @@
+"""Add the jobs' definitions, keep a run's optional counts as JSON, and put a step in front of each cursor.
+
+The account may lack ALTER and DROP, so the old columns and tables stay. Each statement is safe to repeat.
+"""
+
+import sqlalchemy as sa
+from alembic import op
+from sqlalchemy.dialects import mysql
+
+revision = "0005"
+down_revision = "0004"
+
+LONG_TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql")
+COUNTS = ("held_parked", "held_cooldown", "held_backoff", "held_host_limit", "urls_unparsed", "cooldowns_expired")
+OUTCOMES = ("finished", "failed_again", "pending")
+BROKE_OFF = '[[],null,"broke off"]'  # the position of a statement that failed halfway, and must not be repeated
+
+Expression = sa.ColumnElement[str]
+
+
+def upgrade() -> None:
+    _create(
+        "recrawl_definitions",
+        sa.Column("job", sa.String(64), nullable=False),
+        sa.Column("fingerprint", sa.String(128)),
+        sa.Column("definition", LONG_TEXT, nullable=False),
+        sa.PrimaryKeyConstraint("queue", "job"),
+    )
+    _create(
+        "recrawl_run_facts",
+        sa.Column("run_id", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("facts", LONG_TEXT, nullable=False),
+    )
+    _copy_facts()
+    _add_steps_to_positions()
+
+
+def _copy_facts() -> None:
+    runs = _table("recrawl_runs", "queue", "id", "position", *COUNTS)
+    details = _table("recrawl_run_details", "run_id", "fingerprint", "rows_failed", "held_probing", *OUTCOMES)
+    facts = _table("recrawl_run_facts", "queue", "run_id", "facts")
+    json = _object(
+        version=sa.literal("1"),
+        fingerprint=sa.func.coalesce(sa.literal('"') + details.c.fingerprint + '"', "null", type_=sa.Text),
+        counts=_object(
+            held_probing=_number(details.c.held_probing), **{name: _number(runs.c[name]) for name in COUNTS}
+        ),
+        outcomes=_object(**{name: _number(details.c[name]) for name in OUTCOMES}),
+        rows_failed=_number(details.c.rows_failed),
+        is_final=sa.case((runs.c.position == BROKE_OFF, "true"), else_="false"),
+    )
+    rows = sa.select(runs.c.queue, runs.c.id, json).outerjoin_from(runs, details, details.c.run_id == runs.c.id)
+    copied = facts.alias("copied")
+    is_new = ~sa.exists().where(copied.c.run_id == runs.c.id)
+    op.execute(facts.insert().from_select(["queue", "run_id", "facts"], rows.where(is_new)))
+    op.execute(details.delete())
+
+
+def _add_steps_to_positions() -> None:
+    runs = _table("recrawl_runs", "position")
+    position = runs.c.position
+    op.execute(runs.update().where(position == "done").values(position="[1]"))
+    op.execute(runs.update().where(position == BROKE_OFF).values(position="[0]"))
+    with_step = sa.literal("[0,") + sa.func.substr(position, 2, type_=sa.Text)
+    op.execute(runs.update().where(sa.func.substr(position, 1, 2) == "[[").values(position=with_step))
+
+
+def _object(**members: Expression) -> Expression:
+    """SQL that writes a JSON object. Each member is SQL that writes JSON."""
+    text: Expression = sa.literal("{")
+    for place, (name, value) in enumerate(members.items()):
+        text = text + f'{"," if place else ""}"{name}":' + value
+    return text + "}"
+
+
+def _number(column: Expression) -> Expression:
+    return sa.cast(sa.func.coalesce(column, sa.literal_column("0")), sa.String)
+
+
+def _table(name: str, *columns: str) -> sa.TableClause:
+    return sa.table(name, *(sa.column(each, sa.Text) for each in columns), schema=op.get_context().version_table_schema)
+
+
+def _create(name: str, *items: sa.schema.SchemaItem) -> None:
+    op.create_table(
+        name,
+        sa.Column("queue", sa.String(191), nullable=False),
+        *items,
+        schema=op.get_context().version_table_schema,
+        if_not_exists=True,
+        mysql_engine="InnoDB",
+        mysql_charset="utf8mb4",
+        mysql_collate="utf8mb4_bin",
+    )

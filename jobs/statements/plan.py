@@ -1,0 +1,185 @@
+"""How each part of a script is to run. It is worked out anew for each run, as the tables may have changed."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import or_
+
+from config.jobfiles.sql_blocks import PROGRAM
+from config.jobfiles.sql_script import Block, Script, Statement
+from jobs.db.catalogue import read_catalogue
+from jobs.db.database import Database, retry_on_lock
+from jobs.db.footprint import Footprint, Tracer
+from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, MappingError, ReadOnly, Unreachable
+from jobs.state.position import START, Position
+from jobs.statements import effects, vetting
+from jobs.statements.batching import Batched, choose_way
+from jobs.statements.text import Parts, Whole, judge
+
+_IN_A_SCRIPT = Whole(
+    "the job has several statements",
+    "With `-- batches: on`, each UPDATE or DELETE of one table runs in batches. That assumes that no row is lost if "
+    "it changes between two steps.",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedBlock:
+    statements: Block
+    way: Batched | Whole
+    is_atomic: bool  # it takes effect wholly or not at all
+    carries_checkpoint: bool  # otherwise it is noted before it is sent, and is never sent again
+    why_not_resumed: str | None  # why a run that has stopped just before it must not go on with it
+
+
+class Planner:
+    def __init__(self, script: Script, database: Database, place: str) -> None:
+        """`place` names the file, for messages."""
+        self._script, self._database, self._place = script, database, place
+        self._forms = [judge(statement, database.url.family) for statement in script.statements]
+        words = {token.text.strip("`").casefold() for statement in script.statements for token in statement.tokens}
+        self._catalogue = read_catalogue(database, words)
+        named = script.options.tables
+        self.unknown_tables = [name for name in named or () if name not in self._catalogue.tables]
+        self._declared = None if self.unknown_tables else named  # a slip must not take the job out of the order
+        self._footprints = [
+            effects.footprint_of(statement, form, self._catalogue, self._declared)
+            for statement, form in zip(script.statements, self._forms, strict=True)
+        ]
+
+    @property
+    def footprint(self) -> Footprint:
+        return reduce(or_, self._footprints, Tracer(self._catalogue).of_tables(self._declared or ()))
+
+    def vet(self) -> list[Statement]:
+        """Raise what the server objects to. Returns the statements that it could not plan. Nothing is executed."""
+        unplanned, names_are_known, has_charset = [], True, False
+        for statement in self._script.statements:
+            footprint = self._footprints[statement.number]
+            has_charset |= statement.verb in ("SET", "") and any(
+                word in statement.text.upper() for word in ("NAMES", "CHAR")
+            )
+            try:
+                self._refuse_program_on_mysql(statement)
+                if not has_charset:
+                    vetting.refuse_ambiguous_text(self._database, statement, footprint.uses)
+                if not self._have_planned(statement, is_binding=names_are_known):
+                    unplanned.append(statement)
+            except (Unreachable, Contention, LoginRefused):
+                raise
+            except Denied as error:
+                raise Denied(f"{self._place_of(statement)}: {error.cause}", error.remedy) from None
+            except MappingError as error:
+                raise MappingError(f"{self._place_of(statement)}: {error}") from None
+            except DatabaseError as error:
+                remedy = vetting.remedy_for(error) or "Correct the statement."
+                raise MappingError(f"{self._place_of(statement)}: {error.cause} {remedy}") from None
+            creates_a_table = statement.verb == "SELECT" and "INTO" in statement.words
+            names_are_known &= statement.verb in effects.KEEP_EVERY_NAME and not creates_a_table
+            names_are_known &= not self._calls_hidden_code(statement)
+        return unplanned
+
+    def plan(self, position: Position = START) -> list[PlannedBlock]:
+        """The blocks that are still to run."""
+        script = self._script
+        blocks = [block for block in script.blocks if block[0].number >= position.step]
+        # A statement that has begun in batches must end in them, whatever has changed since.
+        ways = [
+            self._way(block, has_begun=bool(position.cursor) and block[0].number == position.step) for block in blocks
+        ]
+        if script.options.batches and position == START:
+            self._refuse_if_none_is_batched(ways)
+        needs_session = len(script.blocks) > 1 and self._depends_on_session()
+        planned = []
+        for block, way in zip(blocks, ways, strict=True):
+            footprint = reduce(or_, (self._footprints[statement.number] for statement in block))
+            is_atomic = effects.is_atomic(block, footprint, self._catalogue)
+            planned.append(
+                PlannedBlock(
+                    statements=block,
+                    way=way,
+                    is_atomic=is_atomic,
+                    carries_checkpoint=is_atomic and not needs_session,
+                    why_not_resumed=self._why_not_resumed(block[0].number, needs_session=needs_session),
+                )
+            )
+        return planned
+
+    def _have_planned(self, statement: Statement, *, is_binding: bool) -> bool:
+        """The server's objection is not binding if an earlier statement may create a table or change a setting."""
+        if statement.verb not in effects.ROW_VERBS:
+            return statement.verb in ("BEGIN", "START", "COMMIT", "END")  # there is nothing to plan
+        if self._calls_hidden_code(statement):
+            return False
+        try:
+            with suppress(ReadOnly):  # MySQL plans no write on a replica, where a dry run can still count
+                retry_on_lock(partial(vetting.have_planned, self._database, statement.text), self._database.timeout)
+        except DatabaseError as error:
+            if is_binding or isinstance(error, Unreachable | Contention):
+                raise
+            return False
+        return True
+
+    def _calls_hidden_code(self, statement: Statement) -> bool:
+        """Itself, or through a view. A trigger does not count: planning fires none."""
+        through_views = Tracer(self._catalogue).of_tables(self._footprints[statement.number].uses).runs_hidden_code
+        return through_views or bool(effects.users_functions(statement, self._catalogue))
+
+    def _refuse_program_on_mysql(self, statement: Statement) -> None:
+        if statement.verb == PROGRAM and not getattr(self._database.engine.dialect, "is_mariadb", False):
+            raise MappingError(
+                "MySQL runs variables, conditions and loops only inside a stored program. "
+                "Put this body in a procedure, and CALL that here."
+            )
+
+    def _way(self, block: Block, *, has_begun: bool) -> Batched | Whole:
+        statement, option = block[0], self._script.options.batches
+        form = self._forms[statement.number]
+        if len(block) > 1:
+            return Whole("it is inside a transaction")
+        if isinstance(form, Whole):
+            return form
+        if not (has_begun or option):
+            if option is False:
+                return Whole("it has `batches: off`")
+            if len(self._script.blocks) > 1:
+                return _IN_A_SCRIPT
+        if not has_begun and len(self._script.blocks) > 1 and self._depends_on_session():
+            return Whole("the script depends on the state of its session, which batches do not share")
+        return self._way_on_its_table(statement, form, is_asked_for=has_begun or bool(option))
+
+    def _way_on_its_table(self, statement: Statement, parts: Parts, *, is_asked_for: bool) -> Batched | Whole:
+        functions = effects.users_functions(statement, self._catalogue)
+        choose = partial(choose_way, self._database, self._catalogue, parts, functions, is_asked_for=is_asked_for)
+        try:
+            return retry_on_lock(choose, self._database.timeout)
+        except Denied as error:
+            raise Denied(f"{self._place_of(statement)}: {error.cause}", error.remedy) from None
+
+    def _refuse_if_none_is_batched(self, ways: list[Batched | Whole]) -> None:
+        pairs = zip(self._script.blocks, ways, strict=True)
+        whole = [(block[0], way) for block, way in pairs if isinstance(way, Whole)]
+        if len(whole) == len(ways):
+            statement, way = next((pair for pair in whole if pair[0].verb in ("UPDATE", "DELETE")), whole[0])
+            advice = f"Remove that option. {way.remedy}".rstrip()
+            raise MappingError(f"{self._place_of(statement)}: it has `batches: on`, but {way.reason}. {advice}")
+
+    def _depends_on_session(self) -> bool:
+        """A procedure or a function may use the session too, unless the user has asked for batches."""
+        statements = self._script.statements
+        if self._script.options.batches:
+            return any(effects.uses_session_state(each) for each in statements if each.verb not in ("CALL", "DO"))
+        return any(effects.uses_session_state(each) or self._calls_hidden_code(each) for each in statements)
+
+    def _why_not_resumed(self, number: int, *, needs_session: bool) -> str | None:
+        options = self._script.options
+        if number == 0:
+            return None
+        if needs_session:
+            return "the script depends on the state of its session, which is gone"
+        if any(each.removes_from for each in self._footprints[number:]) and not (options.batches or options.catch_up):
+            return "a later step may remove rows that have changed since the earlier steps ran"
+        return None
+
+    def _place_of(self, statement: Statement) -> str:
+        return f"{self._place}, line {statement.line} ({self._script.name})"
