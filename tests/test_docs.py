@@ -11,7 +11,7 @@ from tests.conftest import only
 from tests.support.processes import ROOT
 from tests.support.servers import wait_for
 
-PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
 
 
 def page(name):
