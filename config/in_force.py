@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
-from config.database_url import DatabaseUrl
+from config.database.url import DatabaseUrl
 from config.envfile import Given
 from config.errors import mask_credentials
 from config.schedule import Schedule

@@ -8,21 +8,61 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import ValidationError
+from pydantic_settings import EnvSettingsSource
 
 from config import doubts
-from config.database_url import DatabaseUrl
-from config.envfile import EnvFile, read_env_file
+from config.characters import INVISIBLE
+from config.database.url import DatabaseUrl
+from config.envfile import PREFIX, EnvFile, Given, read_env_file
 from config.errors import SettingsError
 from config.in_force import Setting, describe
 from config.jobfiles.crontab import Crontab, read_crontab
 from config.jobfiles.sql_file import read_sql_jobs
 from config.jobfiles.sql_script import Family, Script, SqlJobFile
 from config.settings import Settings, variable
-from config.sources import Source, zone_source
-from config.textfile import is_utf8
+from config.textfile import is_utf8, unquote
+from config.times import parse_zone, system_zone
 
 SQL_JOB_DIGEST = "the digest of the SQL job "  # with the job's name, a key among the public settings
 _ENV_FILE, _TIMEZONE = variable("env_file"), variable("timezone")
+
+
+class Source(EnvSettingsSource):
+    """Our variables from one place. It remembers where each was found, for messages and for `recrawl config`."""
+
+    def __init__(self, variables: Mapping[str, Given]) -> None:
+        super().__init__(Settings)
+        self.variables = {
+            name: Given(text, given.source)
+            for name, given in variables.items()
+            if name.upper().startswith(PREFIX) and (text := _cleaned(name, given.text))
+        }
+        # A name in lower case is another variable, and only gets a warning.
+        self.env_vars = {name.lower(): given.text for name, given in self.variables.items() if name.isupper()}
+
+    @classmethod
+    def of(cls, values: Mapping[str, str], source: str) -> "Source":
+        return cls({name: Given(text, source) for name, text in values.items()})
+
+    def leave_out(self, names: Collection[str]) -> None:
+        self.env_vars = {name: text for name, text in self.env_vars.items() if name.upper() not in names}
+
+
+def zone_source(environ: Mapping[str, str]) -> Source:
+    """The zone for when RECRAWL_TIMEZONE is not set. Raises ValueError for a wrong TZ."""
+    named = unquote(environ.get("TZ", "").strip())
+    zone = str(parse_zone(named) if named else system_zone())
+    return Source.of({variable("timezone"): "/etc/localtime" if zone == "local" else zone}, "TZ" if named else "system")
+
+
+def _cleaned(name: str, text: str) -> str:
+    """`docker --env-file` leaves the quotes on a value, a CRLF file the CR, and a web page invisible characters."""
+    if name == variable("database_password"):
+        return text
+    text = text.strip().strip(INVISIBLE).strip()
+    if text == "'NULL'" and "_STATUS_" in name:  # these quotes make it a label
+        return text
+    return unquote(text).strip()
 
 
 @dataclass(frozen=True)
@@ -30,7 +70,7 @@ class Config:
     settings: Settings
     in_force: tuple[Setting, ...]
     settings_warnings: tuple[str, ...]
-    env_file_remarks: tuple[str, ...]  # lines that systemd reads differently; only `check` shows them
+    env_file_remarks: tuple[str, ...]  # only `check` shows them
     reserved_names: tuple[str, ...]  # no job in a file may have one of these names
     family: Family | None  # the dialect of the SQL jobs; None without a database
     crontab: Crontab = field(default_factory=Crontab)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from config import values as v
-from config.database_url import DatabaseUrl
+from config.database.url import DatabaseUrl
 from config.envfile import PREFIX
 from config.errors import SettingsError
 from config.fragments import assigned_columns

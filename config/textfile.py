@@ -1,18 +1,16 @@
 """Small text files as editors save them: with a byte order mark, or any line ending."""
 
-import codecs
 import re
 from pathlib import Path
+
+import webencodings
 
 MAX_BYTES = 1_000_000
 _QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d", "\u201e": "\u201c"}
 
 
 def read_text(path: Path) -> str:
-    return decode(read_bytes(path))
-
-
-def read_bytes(path: Path) -> bytes:
+    """Bytes that are not UTF-8 are kept as surrogates, so that they reach a command or a login unchanged."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -20,14 +18,11 @@ def read_bytes(path: Path) -> bytes:
         raise ValueError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is larger than 1 MB. Check that it is the right file.")
-    return data
-
-
-def decode(data: bytes) -> str:
-    """Bytes that are not UTF-8 are kept as surrogates, so that they reach a command or a login unchanged."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    return data.decode("utf-8-sig", "surrogateescape")
+    try:
+        text: str = webencodings.decode(data, "utf-8", errors="surrogateescape")[0]
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is broken UTF-16. Save it as UTF-8.") from None
+    return text
 
 
 def is_utf8(text: str) -> bool:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, PlainValidator, SecretStr, ValidationInfo
 
 from config.characters import ascii_only, plain
-from config.database_url import DatabaseUrl
+from config.database.url import DatabaseUrl
 from config.fragments import checked_assignments
 from config.schedule import Schedule
 from config.textfile import unquote

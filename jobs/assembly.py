@@ -1,4 +1,4 @@
-"""The one place that makes the parts from the settings. Each part is given only what it needs."""
+"""Makes the database, the store and the rest from the settings. Each is given only what it needs."""
 
 import math
 from collections.abc import Callable
@@ -9,25 +9,26 @@ from threading import Event
 from config.errors import SettingsError
 from config.settings import Settings
 from config.times import utc_now
-from jobs.crawl.cooldowns import CooldownTable
-from jobs.crawl.urls import UrlTable
 from jobs.db.catalogue import Catalogue, read_catalogue
 from jobs.db.database import LOCK_PATIENCE, Database
 from jobs.db.footprint import Footprint, Tracer
 from jobs.db.liveness import Liveness
 from jobs.db.table import find_table, split_name
 from jobs.errors import MappingError
-from jobs.retry.releaser import Releaser
+from jobs.queue.releaser import Releaser
+from jobs.queue.tables.cooldowns import CooldownTable
+from jobs.queue.tables.urls import UrlTable
 from jobs.run.listener import Listener
 from jobs.run.runner import Runner
 from jobs.state.store import StateStore
+from jobs.state.tables import State
 from jobs.sweep.throttle import Throttles
 
 _FROZEN_AFTER = 5  # seconds for which a frozen process can keep a batch's rows locked
 
 
 class Assembly:
-    """Making one needs no database. The first use of a part connects."""
+    """Making one needs no database. The first use connects."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -74,6 +75,13 @@ class Assembly:
         self.store.close()
         for database in filter(None, (self.database, self._replica)):
             database.close()
+
+    def readable_state(self) -> State:
+        """For commands that show what they can while the mapping is wrong: what was stored under the table's name."""
+        try:
+            return self.store.for_reading()
+        except MappingError:
+            return self.store.for_reading(split_name(self.settings.urls_table, None)[1])
 
     def urls(self) -> UrlTable:
         """Reflected anew each time, so that a daemon follows changes to the table."""

@@ -5,26 +5,32 @@ from collections.abc import Sequence
 from config.errors import UsageError, suggest
 from config.loading import Config
 from jobs.assembly import Assembly
-from jobs.command import CommandJob
-from jobs.cooldown_expiry import CooldownJob
-from jobs.reset import ResetJob
+from jobs.commands.job import CommandJob
+from jobs.queue.cooldown_expiry import CooldownJob
+from jobs.queue.reset import ResetJob
 from jobs.run.job import DatabaseJob, Job
 
 BUILT_IN_NAMES = (ResetJob.name, CooldownJob.name)  # which no crontab line or SQL job may take
 
 
-def all_jobs(config: Config, parts: Assembly) -> list[Job]:
+def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
     """In the order in which they run when they are due at once. Making them needs no database."""
     settings = config.settings
     jobs: list[Job] = [
-        ResetJob(settings.reset_schedule, parts.releaser, parts.reset_footprint, is_in_use=settings.has_queue_jobs)
+        ResetJob(
+            settings.reset_schedule, assembly.releaser, assembly.reset_footprint, is_in_use=settings.has_queue_jobs
+        )
     ]
     if settings.cooldown_enabled:
-        jobs.append(CooldownJob(settings, parts.cooldowns, parts.releaser, parts.throttles, parts.cooldown_footprint))
+        jobs.append(
+            CooldownJob(
+                settings, assembly.cooldowns, assembly.releaser, assembly.throttles, assembly.cooldown_footprint
+            )
+        )
     if config.sql_jobs:
         from jobs.statements.job import SqlJob  # it brings in sqlglot, whose 17 MB other daemons do not need
 
-        jobs += [SqlJob(script, settings.sql_jobs, parts.database, parts.throttles) for script in config.sql_jobs]
+        jobs += [SqlJob(script, settings.sql_jobs, assembly.database, assembly.throttles) for script in config.sql_jobs]
     return jobs + [
         CommandJob(command, settings.crontab, settings.crontab_timeout) for command in config.crontab.commands
     ]

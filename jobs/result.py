@@ -1,15 +1,14 @@
 """What a run reports."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 from config.errors import RecrawlError
 
 RunStatus = Literal["running", "success", "partial", "failure", "interrupted"]
-Reason = Literal["parked", "cooldown", "backoff", "probing", "host_limit"]
-REASONS: tuple[Reason, ...] = get_args(Reason)
 Throttled = Literal["idle", "busy", "replica_lag"]
 
 
@@ -18,11 +17,7 @@ class Counts:
     """What a run has done so far. Each batch adds to them in its own transaction, so they are exact."""
 
     rows_affected: int = 0
-    held_parked: int = 0
-    held_cooldown: int = 0
-    held_backoff: int = 0
-    held_probing: int = 0
-    held_host_limit: int = 0
+    held: Counter[str] = field(default_factory=Counter)  # URLs, by the reason
     urls_unparsed: int = 0
     cooldowns_expired: int = 0
 
@@ -31,10 +26,6 @@ class Counts:
 
     def __sub__(self, other: "Counts") -> "Counts":
         return Counts(*(a - b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
-
-    @property
-    def held(self) -> dict[Reason, int]:
-        return {reason: getattr(self, f"held_{reason}") for reason in REASONS}
 
 
 @dataclass(frozen=True)
@@ -92,7 +83,7 @@ class RunResult:
     duration_seconds: float | None = None
     dry_run: bool = False
     instance: str | None = None
-    counts: Counts = Counts()
+    counts: Counts = field(default_factory=Counts)
     outcomes: Outcomes = Outcomes()  # of this run's releases, as far as later runs have noted them
     steps: tuple[StepResult, ...] = ()  # those that have been begun
     report: Report = field(default_factory=Report)

@@ -13,8 +13,8 @@ def main() -> None:
     if os.getpid() == 1:
         signals.become_init()
     sys.setswitchinterval(0.001)  # a batch that holds locks should not wait 5 ms for the interpreter at each reply
-    from scheduler import logs  # first, because it keeps structlog from loading Rich
     from scheduler.cli.app import run
+    from scheduler.observe import logs
 
     # A page's short-lived tuples should not start a collection. But only a collection frees a statement and its keys.
     gc.set_threshold(6000)

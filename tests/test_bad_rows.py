@@ -160,7 +160,7 @@ def assert_only_a_is_held(crawl, stored):
     expiry = crawl.cli("run", "cooldown")
     assert (listed(crawl), crawl.statuses()) == (["a"], [-1, 0, 0])
     assert "host=a.example" in expiry.err and str(stored) in expiry.err
-    assert crawl.run().counts.held_cooldown == 1
+    assert crawl.run().counts.held["cooldown"] == 1
     assert crawl.report("cooldown", "remove", "a.example")["removed"] == 1
     assert crawl.report("run", "reset")["rows_affected"] == 1
 
@@ -203,7 +203,7 @@ def test_the_largest_safe_integer_means_for_ever(crawl, form):
 @only("postgres")
 def test_a_year_that_python_cannot_hold_means_for_ever(crawl):
     cooldown_list(crawl, "TIMESTAMPTZ", {"a": "275760-09-13 00:00:00Z"})
-    assert crawl.run().counts.held_cooldown == 1
+    assert crawl.run().counts.held["cooldown"] == 1
 
 
 @only("mysql", "mariadb")
@@ -227,4 +227,4 @@ def test_a_zero_date_is_not_cooling_and_is_expired_like_any_other(crawl):
 def test_times_as_go_and_ruby_print_them(crawl, stored):
     cooldown_list(crawl, "TEXT", {"a": stored}, cooldown_timezone=None)
     end, second = datetime(2027, 1, 1, 5, tzinfo=UTC), timedelta(seconds=1)
-    assert [crawl.run(at=at).counts.held_cooldown for at in (end - second, end + second)] == [1, 0]
+    assert [crawl.run(at=at).counts.held["cooldown"] for at in (end - second, end + second)] == [1, 0]

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from jobs.crawl.hosts import Host, HostList, host_of_entry, host_of_url
+from jobs.queue.tables.hosts import Host, HostList, host_of_entry, host_of_url
 from tests.conftest import on_servers, only
 from tests.support.crawl import OnBatch
 from tests.support.proxy import Proxy
@@ -77,7 +77,7 @@ def test_a_host_column_is_used_in_place_of_the_url(crawl):
 def test_a_cooldown_added_in_mid_run_is_seen(crawl):
     crawl.create([("https://b.example/", -1)] * 5001 + [("https://a.example/", -1)] * 5).with_cooldowns()
     result = crawl.run(listener=OnBatch(lambda: crawl.cool(("a.example", 3600))))
-    assert (result.counts.rows_affected, result.counts.held_cooldown) == (5001, 5)
+    assert (result.counts.rows_affected, result.counts.held["cooldown"]) == (5001, 5)
 
 
 def test_the_reset_fails_if_the_list_cannot_be_read(crawl):
@@ -160,11 +160,14 @@ def assert_ends_at_noon(crawl, column, stored, **variables):
     crawl.insert("domain_cooldowns", "domain cooldown_until", [("a.example", stored)])
     crawl.settings |= {"cooldown_enabled": "true", **variables}
     before, after = NOON - timedelta(seconds=2), NOON + timedelta(seconds=2)
-    assert (crawl.run(at=before).counts.held_cooldown, crawl.run("cooldown", at=before).counts.cooldowns_expired) == (
+    assert (
+        crawl.run(at=before).counts.held["cooldown"],
+        crawl.run("cooldown", at=before).counts.cooldowns_expired,
+    ) == (
         1,
         0,
     )
-    assert (crawl.run(at=after).counts.held_cooldown, crawl.run("cooldown", at=after).counts.cooldowns_expired) == (
+    assert (crawl.run(at=after).counts.held["cooldown"], crawl.run("cooldown", at=after).counts.cooldowns_expired) == (
         0,
         1,
     )

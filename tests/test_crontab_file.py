@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from config.errors import SettingsError
 from config.jobfiles.crontab import parse_crontab, read_crontab
-from jobs.command import environment
+from jobs.commands.job import environment
 
 CRON_LINE = "0 5 * * * node /var/www/reset.js >> /var/log/reset.log 2>&1"
 

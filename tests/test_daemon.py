@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from scheduler.daemon.census import next_count_at
-from scheduler.logs import printable
+from scheduler.observe.logs import printable
+from scheduler.observe.queue_counter import next_count_at
 from tests.conftest import on_servers, only, program
 from tests.support.clock import fake_clock
 from tests.support.processes import Process

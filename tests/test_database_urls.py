@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from config.database_url import DatabaseUrl
+from config.database.url import DatabaseUrl
 from config.loading import load
 from tests.conftest import only, program, server_class
 from tests.support.crawl import Crawl

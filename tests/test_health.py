@@ -11,12 +11,12 @@ from jobs.catalog import all_jobs
 from jobs.result import Failure, RunResult
 from jobs.run.health import find_problems
 from jobs.run.overview import Overview
-from jobs.settings_drift import conflicts, differences
+from jobs.run.settings_drift import conflicts, differences
 from jobs.state.job_states import JobState
 from jobs.state.leases import Holder
 from jobs.state.notices import Notice
 from scheduler.notify.rules import due, first_seen, grace_begins
-from scheduler.notify.situation import DATABASE, Calm, Trouble
+from scheduler.notify.situation import DATABASE, AllClear, Trouble
 from tests.support.processes import environment
 
 FIVE = datetime(2027, 1, 5, 5, tzinfo=UTC)
@@ -88,12 +88,12 @@ TOLD = Notice(kind="began", since=FIVE, told_at=at(minutes=1))
         (FAILING, TOLD, at(days=1, minutes=1), "reminder"),
         (FAILING, replace(TOLD, sender="alive"), at(hours=1), None),
         (FAILING, replace(TOLD, sender="dead"), at(hours=1), "began"),
-        (Calm(worked_at=at(hours=1)), None, at(hours=1), None),
-        (Calm(worked_at=at(hours=-1)), TOLD, at(hours=1), None),
-        (Calm(worked_at=at(hours=1)), TOLD, at(hours=1), "over"),
-        (Calm(is_paused=True), TOLD, at(hours=1), "over"),
-        (Calm(worked_at=at(hours=1)), replace(TOLD, kind="over"), at(days=2), None),
-        (Calm(worked_at=at(hours=1)), replace(TOLD, kind="over", sender="dead"), at(days=2), "over"),
+        (AllClear(worked_at=at(hours=1)), None, at(hours=1), None),
+        (AllClear(worked_at=at(hours=-1)), TOLD, at(hours=1), None),
+        (AllClear(worked_at=at(hours=1)), TOLD, at(hours=1), "over"),
+        (AllClear(is_paused=True), TOLD, at(hours=1), "over"),
+        (AllClear(worked_at=at(hours=1)), replace(TOLD, kind="over"), at(days=2), None),
+        (AllClear(worked_at=at(hours=1)), replace(TOLD, kind="over", sender="dead"), at(days=2), "over"),
     ],
 )
 def test_which_message_is_due(finding, last, now, expected):
@@ -104,7 +104,7 @@ def test_a_break_in_a_trouble_starts_its_time_anew_and_a_short_outage_does_not()
     before, down = {"reset": FIVE}, {DATABASE: Trouble(kind="down", message="It is down.")}
     assert first_seen(before, {"reset": FAILING}, at(hours=1)) == before
     assert first_seen(before, {"reset": FAILING}, at(hours=-1)) == {"reset": at(hours=-1)}
-    assert first_seen(before, {"reset": Calm()}, at(hours=1)) == {}
+    assert first_seen(before, {"reset": AllClear()}, at(hours=1)) == {}
     during = first_seen(before, down, at(seconds=10))
     assert during["reset"] == FIVE and "reset" not in first_seen(during, down, at(minutes=5))
 

@@ -16,7 +16,9 @@ from tests.support.servers import free_port, wait_for
 
 
 def python(code, **options):
-    script = f"from scheduler import logs; import structlog; logs.configure(); log = structlog.get_logger()\n{code}"
+    script = (
+        f"from scheduler.observe import logs; import structlog; logs.configure(); log = structlog.get_logger()\n{code}"
+    )
     return subprocess.run([sys.executable, "-c", script], cwd=ROOT, text=True, check=True, timeout=60, **options)
 
 

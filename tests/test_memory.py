@@ -4,7 +4,7 @@ import zlib
 
 from benchmarks.retries import measured
 from jobs.admin import listing
-from jobs.crawl.hosts import host_of_entry, host_of_url
+from jobs.queue.tables.hosts import host_of_entry, host_of_url
 from tests.conftest import only
 from tests.test_retries import START
 

@@ -9,10 +9,10 @@ import pytest
 
 from benchmarks.simulation import RECOMMENDED, NoRest
 from jobs.admin import listing
-from jobs.admin.retries import explain
-from jobs.crawl.hosts import Host
+from jobs.admin.single_urls import explain
+from jobs.queue.ledger.host_states import count_down
+from jobs.queue.tables.hosts import Host
 from jobs.run.listener import Listener
-from jobs.state.host_states import count_down
 from tests.conftest import only
 from tests.support import released
 from tests.support.processes import Process
@@ -72,7 +72,7 @@ def playing(crawl, rows, **variables):
 def test_a_host_that_is_down_gets_one_probe_at_a_time_and_all_its_urls_once_it_is_back(crawl):
     with playing(crawl, pages("a.example", 200), **PROBE) as play:
         assert play.hours([0, 1, 2, 3, 6, 7, 14, 15, 22, 23], DOWN) == dict.fromkeys([0, 1, 3, 7, 15, 23], 1)
-        assert (play.result.counts.held_probing, play.hosts_down) == (199, 1)
+        assert (play.result.counts.held["probing"], play.hosts_down) == (199, 1)
         assert crawl.sql("SELECT COUNT(*), MAX(attempts) FROM recrawl_attempts") == [(6, 1)]  # Probes rotate.
         assert list(play.hours(range(31, 37), UP).values()) == [1, 5, 25, 125, 44]
         assert (set(crawl.statuses()), play.hosts_down) == ({1}, 0)
@@ -148,7 +148,7 @@ def test_a_two_day_outage_of_the_crawlers_own_network_parks_nothing_and_mends_it
     rows = [row for host in range(20) for row in pages(f"h{host}.example", 1 + host % 4 * 10)]
     with playing(crawl, rows, **settings) as play:
         wasted = sum(play.hours(range(0, 2 * DAY, 2), DOWN).values())
-        assert (play.result.counts.held_parked, play.hosts_down) == (0, 20) and wasted <= 8 * 20  # 8 probes a host
+        assert (play.result.counts.held["parked"], play.hosts_down) == (0, 20) and wasted <= 8 * 20  # 8 probes a host
         play.hours(range(2 * DAY, 3 * DAY, 1), UP)
         assert (set(crawl.statuses()), play.hosts_down) == ({1}, 0)
 
@@ -157,7 +157,7 @@ def test_a_two_day_outage_of_the_crawlers_own_network_parks_nothing_and_mends_it
 def test_a_host_that_returns_after_60_days(crawl):
     with playing(crawl, pages("a.example", 3) + pages("b.example", 1), **PROBE, retry_max_attempts=3) as play:
         hours = range(0, 60 * DAY, 2 * DAY)
-        assert play.hours(hours, DOWN) == dict.fromkeys(hours, 2) and play.result.counts.held_parked == 0
+        assert play.hours(hours, DOWN) == dict.fromkeys(hours, 2) and play.result.counts.held["parked"] == 0
         play.hours(range(60 * DAY, 60 * DAY + 2), UP)
         assert set(crawl.statuses()) == {1}
 
@@ -166,7 +166,7 @@ def test_a_host_that_returns_after_60_days(crawl):
 def test_a_url_that_fails_on_a_host_that_answers_is_still_parked(crawl):
     with playing(crawl, pages("a.example", 20), **PROBE, retry_max_attempts=1) as play:
         play.hours(range(5), "id % 10 != 3")
-        assert play.result.counts.held_parked == crawl.statuses().count(-1) == 2
+        assert play.result.counts.held["parked"] == crawl.statuses().count(-1) == 2
 
 
 @only("sqlite")
@@ -258,7 +258,7 @@ def test_attempts_that_the_released_version_stored(crawl):
     crawl.settings.update(PROBE)
     assert crawl.report("run", "reset", "--dry-run")["held"]["backoff"] == 2  # before our new tables exist
     counts = crawl.run(at=datetime.now(UTC) + timedelta(days=1)).counts
-    assert (counts.rows_affected, counts.held_parked, counts.held_probing) == (1, 1, 1)
+    assert (counts.rows_affected, counts.held["parked"], counts.held["probing"]) == (1, 1, 1)
     assert crawl.sql("SELECT key_id FROM recrawl_attempts ORDER BY 1") == [(2,), (3,), (4,)]
 
 

@@ -70,7 +70,7 @@ def test_null_and_booleans_as_statuses(crawl, column, labels, stored, policy):
         assert queue.urls().count() == {"pending": 1, "skipped": 1, "visited": 1, "other": 0}
     assert crawl.run().counts.rows_affected == 1 and crawl.statuses() == [pending, pending, visited]
     crawl.sql("UPDATE urls SET visited = :status WHERE id = 0", status=skipped)
-    assert crawl.run().counts.held_parked == bool(policy)
+    assert crawl.run().counts.held["parked"] == bool(policy)
 
 
 @only("mysql")

@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 from threading import Event
 from unittest.mock import patch
 
-from jobs.crawl import host_index
-from jobs.crawl.hosts import Host, HostList
+from jobs.queue.tables import host_index
+from jobs.queue.tables.hosts import Host, HostList
 from jobs.run.listener import Listener
 from jobs.state.job_states import register
 from tests.conftest import on_servers, only
@@ -59,7 +59,7 @@ def test_a_wildcard_covers_the_subdomains_of_its_domain(crawl):
     crawl.sql("CREATE INDEX by_host ON urls (host)")
     crawl.cool(("*.hot.example", 600))
     assert "match no URL" not in crawl.cli("check").out
-    assert crawl.run().counts.held_cooldown == 2
+    assert crawl.run().counts.held["cooldown"] == 2
     assert released_hosts(crawl) == ["hot.example", "www.not-hot.example"]
     crawl.sql("UPDATE urls SET visited = -1", "UPDATE domain_cooldowns SET cooldown_until = cooldown_until - 601")
     crawl.run("cooldown")

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from jobs.retry import judge
+from jobs.queue import judge
 from jobs.state.runs import newest_runs
 from jobs.sweep import pages
 from tests.conftest import KINDS, only
@@ -43,7 +43,7 @@ def days(count):
 def test_waits_grow_the_last_repeats_and_parking_keeps_the_url_skipped(crawl):
     released = released_on(crawl.create([-1]), days(12), retry_backoff="1d,3d", retry_max_attempts=4)
     assert [day for day, keys in enumerate(released) if keys] == [0, 1, 4, 7]
-    assert crawl.run(at=START + 99 * DAY, retry_max_attempts=3).counts.held_parked == 1  # a lowered limit holds too
+    assert crawl.run(at=START + 99 * DAY, retry_max_attempts=3).counts.held["parked"] == 1  # a lowered limit holds too
     assert crawl.statuses() == [-1]
 
 

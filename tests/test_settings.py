@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from config.database_url import DatabaseUrl
+from config.database.url import DatabaseUrl
 from config.errors import RecrawlError, SettingsError
 from config.loading import load
 
@@ -359,32 +359,29 @@ def test_a_variable_that_counts_only_in_the_environment(tmp_path, text, environ,
     assert [remedy in warning and "line 1" in warning for warning in warnings] == ([True] if remedy else [])
 
 
+def test_a_variable_that_is_set_twice_is_named(tmp_path):
+    config = from_file(tmp_path, "RECRAWL_URLS_TABLE=a\nRECRAWL_URLS_TABLE=hunter3\n")
+    [remark] = config.env_file_remarks
+    assert "replaces" in remark and "line 2" in remark and "hunter" not in remark and config.warnings == ()
+
+
 @pytest.mark.parametrize(
-    ("line", "remark"),
+    ("line", "password"),
     [
-        ("export RECRAWL_DATABASE_PASSWORD=hunter3", "`export`"),
-        (r"RECRAWL_DATABASE_PASSWORD=hunter\3", "backslash"),
-        ("RECRAWL_DATABASE_PASSWORD=hunter3 # old", "comment"),
-        ("RECRAWL_DATABASE_PASSWORD='hunter3' # old", "comment"),
-        ("RECRAWL_DATABASE_PASSWORD\uff1dhunter3", "full-width"),
-        ("RECRAWL_URLS_TABLE=hunter3", "replaces"),
-        ("OTHER='hunter3", "next lines"),
-        ("OTHER=hunter3\\", "joins the next line"),
-        (r"RECRAWL_DATABASE_PASSWORD='hunter\3 # x'", None),
-        ("export OTHER=a\\b # not ours", None),
-        ("; RECRAWL_LOG_LEVEL=debug", None),
+        ("export RECRAWL_DATABASE_PASSWORD=a", "a"),
+        (r"RECRAWL_DATABASE_PASSWORD=a\t\\b", r"a\t\\b"),
+        (r"RECRAWL_DATABASE_PASSWORD='a\t\\b # c\'", "a\\t\\\\b # c\\"),
+        (r'RECRAWL_DATABASE_PASSWORD="a\t\\b\$c\"d\'e"', "a\\t\\b$c\"d\\'e"),
+        ("RECRAWL_DATABASE_PASSWORD=a # old", "a"),
+        ("RECRAWL_DATABASE_PASSWORD='a' # old", "a"),
+        ("RECRAWL_DATABASE_PASSWORD\uff1d\uff41", "\uff41"),
+        ("OTHER='open\nRECRAWL_DATABASE_PASSWORD='a'", "a"),
+        ("OTHER=b\\\nRECRAWL_DATABASE_PASSWORD=a\n; RECRAWL_DATABASE_PASSWORD=b", "a"),
     ],
 )
-def test_a_line_that_systemd_reads_differently_is_named(tmp_path, line, remark):
-    config = from_file(tmp_path, f"RECRAWL_URLS_TABLE=a\n{line}\n")
-    assert [remark in each and "line 2" in each for each in config.env_file_remarks] == ([True] if remark else [])
-    assert "hunter" not in str(config.env_file_remarks) and config.warnings == ()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_byte_order_mark_is_named(tmp_path, encoding):
-    [remark] = from_file(tmp_path, "RECRAWL_URLS_TABLE=a", encoding).env_file_remarks
-    assert "line 1" in remark and "BOM" in remark
+def test_a_password_in_an_env_file_arrives_unchanged(tmp_path, line, password):
+    config = from_file(tmp_path, line)
+    assert (config.settings.connection().password, config.env_file_remarks, config.warnings) == (password, (), ())
 
 
 @pytest.mark.parametrize(

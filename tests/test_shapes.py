@@ -195,7 +195,7 @@ def test_attempts_follow_any_key(crawl, shape):
     finished = crawl.sql(f"{update} AND n < 300", new=shape.labels[2], old=shape.labels[1])
     crawl.sql(update, new=shape.labels[0], old=shape.labels[1])
     result = crawl.run(retry_max_attempts=1)
-    assert (result.error, result.counts.rows_affected, result.counts.held_parked) == (None, 0, count - finished)
+    assert (result.error, result.counts.rows_affected, result.counts.held["parked"]) == (None, 0, count - finished)
     assert crawl.value("SELECT COUNT(*) FROM recrawl_attempts") == count - finished
 
 

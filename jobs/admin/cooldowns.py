@@ -4,11 +4,11 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from jobs.crawl.cooldowns import CooldownTable, Entry
-from jobs.crawl.hosts import Host, host_of_entry
 from jobs.db.dialect import Value
 from jobs.db.table import as_text
 from jobs.errors import DatabaseError, MappingError
+from jobs.queue.tables.cooldowns import CooldownTable, Entry
+from jobs.queue.tables.hosts import Host, host_of_entry
 from jobs.sweep.change import Update, WriteStatement
 
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from config.in_force import MASK
 from config.loading import Config
 from config.settings import variable
-from jobs.admin.queue_state import readable_state
 from jobs.assembly import Assembly
-from jobs.settings_drift import Difference, differences
+from jobs.run.settings_drift import Difference, differences
 from jobs.state.daemons import DaemonRecord, live_daemons
 from jobs.state.migrate import REVISIONS, stored_revision
 
@@ -28,15 +27,15 @@ class Drift:
         return f"The daemon {self.daemon.instance} has other settings: {details}."
 
 
-def can_see_daemons(parts: Assembly) -> bool:
+def can_see_daemons(assembly: Assembly) -> bool:
     """Whether daemons have a table in which to say that they are alive."""
-    return parts.settings.has_database and parts.settings.state_enabled
+    return assembly.settings.has_database and assembly.settings.state_enabled
 
 
-def read_daemons(parts: Assembly) -> list[DaemonRecord]:
-    if not can_see_daemons(parts) or stored_revision(parts.database, parts.store.schema) != REVISIONS[-1]:
+def read_daemons(assembly: Assembly) -> list[DaemonRecord]:
+    if not can_see_daemons(assembly) or stored_revision(assembly.database, assembly.store.schema) != REVISIONS[-1]:
         return []
-    state = readable_state(parts)
+    state = assembly.readable_state()
     with state.database.connect() as conn:
         return live_daemons(state, conn)
 

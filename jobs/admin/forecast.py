@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from config.schedule import Schedule
 from jobs.assembly import Assembly
-from jobs.crawl.hosts import Host, HostList
-from jobs.retry.judge import Judge, JudgedPage
-from jobs.state.host_states import UNKNOWN_HOST, HostState
+from jobs.queue.judge import Judge, Verdict
+from jobs.queue.policy.host_control import UNKNOWN_HOST, HostState
+from jobs.queue.tables.hosts import Host, HostList
 from jobs.state.tables import from_ms, to_ms
 
 
@@ -20,15 +20,15 @@ class Wait(NamedTuple):
 class Forecast:
     """It writes nothing, and works before our tables exist."""
 
-    def __init__(self, parts: Assembly, now: datetime) -> None:
-        self._settings, self._releaser, self._now = parts.settings, parts.releaser, now
-        self.urls = parts.releaser.verified_urls()
-        self.urls.require_hosts()
-        parts.releaser.verify_cooldowns()
-        self.records = parts.releaser.previewed_records(self.urls, now)
-        self._cooling = parts.releaser.cooling(lambda: now)
+    def __init__(self, assembly: Assembly, now: datetime) -> None:
+        self._settings, self._releaser, self._now = assembly.settings, assembly.releaser, now
+        self.urls = assembly.releaser.verified_urls()
+        self.urls.reader()
+        assembly.releaser.verify_cooldowns()
+        self.records = assembly.releaser.previewed_records(self.urls, now)
+        self._cooling = assembly.releaser.cooling(lambda: now)
         self._cooling_hosts = self._cooling.hosts()
-        self.limits_hosts = parts.releaser.policy.limits_hosts
+        self.limits_hosts = assembly.releaser.policy.hosts.limits_hosts
         self._first_run = lru_cache(maxsize=4096)(self._first_run_from)
 
     def judge(self, only: Host | None = None, *, subdomains: bool = False) -> Judge:
@@ -39,26 +39,19 @@ class Forecast:
     def host_states(self, names: set[str]) -> dict[str, HostState]:
         return self.records.hosts.read(names) if self.records else dict.fromkeys(names, UNKNOWN_HOST)
 
-    def wait(self, page: JudgedPage, row: int, state: HostState) -> Wait:
-        """`state` is that of the URL's host."""
-        reason, host, policy = page.reasons[row], page.host(row), self._releaser.policy
-        if reason in ("parked", "host_limit"):
+    def wait(self, verdict: Verdict) -> Wait:
+        url, hold = verdict.url, verdict.hold
+        if hold is None:
+            return Wait(None, self._first_run(self._now, False))
+        if hold.until is None:
             return Wait()
-        cooldown_end = self._cooling_hosts.end_for(host) if host and reason == "cooldown" else None
-        past_outage = state.past_outage if policy.probing else range(0)
-        backoff_end = policy.backoff_end(page.attempts[row], page.released_at[row], past_outage)
-        # A pending URL may finish at any moment, and the host then has no probe to wait for.
-        next_probe = policy.probing.next_probe(state) if policy.probing and not state.pending_rounds else 0
-        if reason == "probing" and next_probe <= to_ms(self._now):
-            return Wait()  # It is another URL's turn, and what follows depends on how that one fares.
-        free_at = max(cooldown_end or self._now, from_ms(max(backoff_end, next_probe)), self._now)
-        is_requeued = self._settings.cooldown_requeue and cooldown_end == free_at
-        return Wait(free_at if reason else None, self._first_run(free_at, is_requeued))
+        cooldown_end = self._cooling_hosts.end_for(Host(url.host, url.port))
+        is_requeued = self._settings.cooldown_requeue and cooldown_end is not None and to_ms(cooldown_end) == hold.until
+        return Wait(from_ms(hold.until), self._first_run(from_ms(hold.until), is_requeued))
 
     def next_probe_at(self, state: HostState) -> datetime | None:
         """The first reset that may probe a host which is down, or whose last probe has no verdict."""
-        probing = self._releaser.policy.probing
-        if not probing or not (moment := probing.next_probe(state)):
+        if not (moment := self._releaser.policy.hosts.next_probe(state)):
             return None
         return self._first_run(max(self._now, from_ms(moment)), False)
 

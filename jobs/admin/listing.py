@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import compress
 
 from jobs.admin.forecast import Forecast
 from jobs.assembly import Assembly
-from jobs.crawl.hosts import Host, HostList
-from jobs.result import Reason
-from jobs.retry.outcomes import observe
-from jobs.state.host_states import UpOrDown
+from jobs.queue.ledger.outcomes import observe
+from jobs.queue.policy.decision import Reason
+from jobs.queue.policy.host_control import UpOrDown
+from jobs.queue.tables.hosts import Host, HostList
 from jobs.state.tables import to_ms
 
 _HOSTS_PER_READ = 1000
@@ -42,9 +41,9 @@ class UrlRow:
     next_release_at: datetime | None  # None if it is parked or waits for its turn, or if no reset is scheduled
 
 
-def hosts(parts: Assembly, now: datetime, *, limit: int | None = None) -> Iterator[HostRow]:
+def hosts(assembly: Assembly, now: datetime, *, limit: int | None = None) -> Iterator[HostRow]:
     """The hosts that have skipped URLs or have had some released, those with the most skipped URLs first."""
-    forecast = Forecast(parts, now)
+    forecast = Forecast(assembly, now)
     # SQLite adds up and sorts for us. A database with no name moves to a temporary file if it outgrows its cache.
     with closing(sqlite3.connect("")) as totals:
         totals.execute(f"PRAGMA cache_size = -{_SORTING_MEMORY_KB}")
@@ -52,7 +51,7 @@ def hosts(parts: Assembly, now: datetime, *, limit: int | None = None) -> Iterat
         totals.executemany(
             "INSERT INTO hosts VALUES (?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET "
             "skipped = skipped + excluded.skipped, held = held + excluded.held, pending = pending + excluded.pending",
-            _partial_counts(parts, forecast, now),
+            _partial_counts(assembly, forecast, now),
         )
         query = "SELECT * FROM hosts WHERE name != '' ORDER BY skipped DESC, name LIMIT ?"
         ranked = totals.execute(query, [-1 if limit is None else min(limit, 2**63 - 1)])
@@ -72,37 +71,37 @@ def hosts(parts: Assembly, now: datetime, *, limit: int | None = None) -> Iterat
 
 
 def skipped_urls(
-    parts: Assembly, now: datetime, *, reason: Reason | None = None, host: Host | None = None
+    assembly: Assembly, now: datetime, *, reason: Reason | None = None, host: Host | None = None
 ) -> Iterator[UrlRow]:
     """In key order. `host` covers what it covers in `run reset --host`."""
-    forecast, subdomains = Forecast(parts, now), parts.settings.cooldown_subdomains
+    forecast, subdomains = Forecast(assembly, now), assembly.settings.cooldown_subdomains
     scope = HostList([(host, now)], subdomains=subdomains)
     for page in forecast.judge(host, subdomains=subdomains).pages(None, forecast.urls.last_key()):
-        row_of = {
-            key: row
-            for row, key in enumerate(page.keys)
-            if reason in (None, page.reasons[row]) and (host is None or ((of := page.host(row)) and of in scope))
+        wanted = {
+            verdict.url.key: verdict
+            for verdict in page
+            if reason in (None, verdict.reason) and (host is None or Host(verdict.url.host, verdict.url.port) in scope)
         }
-        states = forecast.host_states({page.host_names[row] for row in row_of.values()})
-        for key, url in forecast.urls.urls_of(list(row_of)):
-            if (row := row_of.get(key)) is not None:
+        for key, text in forecast.urls.urls_of(list(wanted)):
+            if verdict := wanted.get(key):
                 yield UrlRow(
-                    url=url,
+                    url=text,
                     key=forecast.urls.key.show(key),
-                    host=page.host_names[row] or None,
-                    attempts=page.attempts[row],
-                    reason=page.reasons[row],
-                    next_release_at=forecast.wait(page, row, states[page.host_names[row]]).next_release_at,
+                    host=verdict.url.host or None,
+                    attempts=verdict.url.attempts,
+                    reason=verdict.reason,
+                    next_release_at=forecast.wait(verdict).next_release_at,
                 )
 
 
-def _partial_counts(parts: Assembly, forecast: Forecast, now: datetime) -> Iterator[tuple[str, int, int, int]]:
+def _partial_counts(assembly: Assembly, forecast: Forecast, now: datetime) -> Iterator[tuple[str, int, int, int]]:
     """A host's name, and amounts to add to its skipped, held and pending URLs."""
     for page in forecast.judge().pages(None, forecast.urls.last_key()):
-        held = Counter(compress(page.host_names, page.reasons))
-        yield from ((name, skipped, held[name], 0) for name, skipped in Counter(page.host_names).items())
+        skipped = Counter(verdict.url.host for verdict in page)
+        held = Counter(verdict.url.host for verdict in page if verdict.hold)
+        yield from ((name, count, held[name], 0) for name, count in skipped.items())
     if forecast.records:
         for names in forecast.records.hosts.names():
             yield from ((name, 0, 0, 0) for name in names)
-        for observation in observe(forecast.urls, parts.store.for_reading(), to_ms(now), pause=lambda: None):
+        for observation in observe(forecast.urls, assembly.store.for_reading(), to_ms(now), pause=lambda: None):
             yield from ((name, 0, 0, report.pending) for name, report in observation.hosts.items())

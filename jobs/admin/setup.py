@@ -4,37 +4,37 @@ import sqlalchemy as sa
 import structlog
 
 from jobs.assembly import Assembly
-from jobs.crawl.cooldowns import default_table
 from jobs.errors import LoginRefused, Unreachable
+from jobs.queue.tables.cooldowns import default_table
 from jobs.state.migrate import VERSION_TABLE, migration_sql, stored_revision
 from jobs.state.tables import State
 
 log = structlog.get_logger()
 
 
-def create_tables(parts: Assembly) -> bool:
+def create_tables(assembly: Assembly) -> bool:
     """Whether anything was changed."""
-    _ = parts.store.queue_name  # a wrong table name is refused before anything is created
-    changed = parts.store.migrate()
-    parts.store.for_writing()  # it checks the grants
-    if (table := default_table(parts.settings, parts.database.url.schema)) is not None:
-        with parts.database.connect() as conn:
+    assembly.store.queue_name()  # a wrong table name is refused before anything is created
+    changed = assembly.store.migrate()
+    assembly.store.for_writing()  # it checks the grants
+    if (table := default_table(assembly.settings, assembly.database.url.schema)) is not None:
+        with assembly.database.connect() as conn:
             if not sa.inspect(conn).has_table(table.name, table.schema):
                 conn.execute(sa.schema.CreateTable(table, if_not_exists=True))
                 return True
     return changed
 
 
-def setup_sql(parts: Assembly) -> str:
+def setup_sql(assembly: Assembly) -> str:
     """What is missing from the database, or everything if it cannot be asked."""
-    database, schema, dialect = parts.database, parts.store.schema, parts.database.engine.dialect
+    database, schema, dialect = assembly.database, assembly.store.schema, assembly.database.engine.dialect
     statements: list[sa.schema.BaseDDLElement] = []
-    if parts.settings.state_schema:
-        statements.append(sa.schema.CreateSchema(parts.settings.state_schema, if_not_exists=True))
-    if (table := default_table(parts.settings, database.url.schema)) is not None:
+    if assembly.settings.state_schema:
+        statements.append(sa.schema.CreateSchema(assembly.settings.state_schema, if_not_exists=True))
+    if (table := default_table(assembly.settings, database.url.schema)) is not None:
         statements.append(sa.schema.CreateTable(table, if_not_exists=True))
     script = "".join(f"{str(statement.compile(dialect=dialect)).strip()};\n\n" for statement in statements)
-    if not parts.settings.state_enabled:
+    if not assembly.settings.state_enabled:
         return script
     try:
         start = stored_revision(database, schema)

@@ -7,17 +7,16 @@ from typing import TypeVar
 
 from config.errors import RecrawlError
 from jobs.admin.drift import can_see_daemons
-from jobs.admin.queue_state import readable_state
 from jobs.admin.url_counts import UrlCounts, count_urls
 from jobs.assembly import Assembly
 from jobs.errors import Denied, MappingError
+from jobs.queue.ledger.host_states import count_down
 from jobs.result import Counts, Outcomes, RunResult
 from jobs.run.health import Problem, find_problems, waiting_for
 from jobs.run.job import DatabaseJob, Job
 from jobs.run.overview import Overview, read_overview
 from jobs.state.daemons import DaemonRecord
 from jobs.state.history import recent_runs
-from jobs.state.host_states import count_down
 from jobs.state.job_states import UNTIL_RESUMED, JobState
 
 T = TypeVar("T")
@@ -60,11 +59,11 @@ class Status:
         return bool(self.daemons) and not self.problems
 
 
-def read_status(parts: Assembly, jobs: Sequence[Job], now: datetime) -> Status:
-    settings = parts.settings
+def read_status(assembly: Assembly, jobs: Sequence[Job], now: datetime) -> Status:
+    settings = assembly.settings
     if not settings.has_database:
         return Status(jobs=[_job_status(job, jobs, Overview(), None, now) for job in jobs])
-    status, errors = _from_our_tables(parts, jobs, now), list[RecrawlError]()
+    status, errors = _from_our_tables(assembly, jobs, now), list[RecrawlError]()
 
     def unless_unreadable(read: Callable[[], T], *, is_needed: bool = True) -> T | None:
         try:
@@ -75,24 +74,24 @@ def read_status(parts: Assembly, jobs: Sequence[Job], now: datetime) -> Status:
             return None
 
     urls = unless_unreadable(
-        lambda: count_urls(parts.urls(), has_filter=bool(settings.urls_where)), is_needed=settings.has_queue_jobs
+        lambda: count_urls(assembly.urls(), has_filter=bool(settings.urls_where)), is_needed=settings.has_queue_jobs
     )
-    cooling = unless_unreadable(lambda: len(parts.cooldowns().active(now))) if settings.cooldown_enabled else None
+    cooling = unless_unreadable(lambda: len(assembly.cooldowns().active(now))) if settings.cooldown_enabled else None
     return replace(status, urls=urls, cooldowns_active=cooling, errors=errors)
 
 
-def _from_our_tables(parts: Assembly, jobs: Sequence[Job], now: datetime) -> Status:
-    state = readable_state(parts)
+def _from_our_tables(assembly: Assembly, jobs: Sequence[Job], now: datetime) -> Status:
+    state = assembly.readable_state()
     overview = read_overview(state, jobs)
     resets = [job.name for job in jobs if isinstance(job, DatabaseJob) and job.counts_held_urls]
     with state.database.connect() as conn:
         last_runs = {job.name: recent_runs(state, conn, job=job.name, limit=1) for job in jobs}
         past_resets = [run for name in resets for run in recent_runs(state, conn, job=name, limit=_RESETS_SEARCHED)]
-        hosts_down = count_down(state, conn) if parts.settings.tracks_retries else None
+        hosts_down = count_down(state, conn) if assembly.settings.tracks_retries else None
     return Status(
         jobs=[_job_status(job, jobs, overview, next(iter(last_runs[job.name]), None), now) for job in jobs],
         daemons=overview.daemons,
-        knows_daemons=can_see_daemons(parts),
+        knows_daemons=can_see_daemons(assembly),
         problems=[*find_problems(jobs, overview, now), *_failing_elsewhere(jobs, overview, now)],
         held=overview.held,
         reset_with_outcomes=_with_outcomes(past_resets),

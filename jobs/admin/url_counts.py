@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from jobs.crawl.urls import UrlTable
+from jobs.queue.tables.urls import UrlTable
 
 
 @dataclass(frozen=True)

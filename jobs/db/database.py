@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from config.database_url import DatabaseUrl
+from config.database.url import DatabaseUrl
 from config.errors import SettingsError
 from jobs.db.dialect import Dialect, DriverConnection, Limits
 from jobs.db.liveness import Liveness

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import sqlalchemy as sa
 
-from config.database_url import DatabaseUrl
+from config.database.url import DatabaseUrl
 from jobs.errors import DatabaseError
 
 # These stand for what a driver hands us, whose types are only known when the program runs.
@@ -146,12 +146,13 @@ class Dialect(ABC):
     def rows_among(self, columns: Sequence[Column], rows: Sequence[tuple[Value, ...]]) -> Condition:
         return sa.tuple_(*columns).in_(rows)
 
-    def values(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Value]:
-        """A query's integers and text, row after row, as fast as can be: rows in any order, numbers perhaps as text."""
-        return [value for row in conn.execute(query.limit(limit)) for value in row]
+    def columns(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Sequence[Value]]:
+        """Each column of integers or text, as fast as can be. Rows may come in any order, and numbers as text."""
+        rows = conn.execute(query.limit(limit)).all()
+        return [[row[place] for row in rows] for place in range(len(query.selected_columns))]
 
     def integers(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[int]:
-        return list(map(int, self.values(conn, query, limit)))
+        return list(map(int, self.columns(conn, query, limit)[0]))
 
     def on_duplicate(self, key: Sequence[str], columns: Sequence[str]) -> str:
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns)

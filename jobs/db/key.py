@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import repeat
@@ -12,13 +12,24 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from jobs.db.dialect import Column, Condition, Dialect, Query, SqlType, Value
-from jobs.db.integers import in_integers
 from jobs.db.lossy_text import ExactBytes, LossyText
 
 Key: TypeAlias = Value  # an int under a single integer column, else a tuple of column values
 
 # These do not compare equal to the value that is read from them, or do not compare in the order of their index.
 UNUSABLE_TYPES = (sa.Float, sa.JSON, sa.Time, sa.Interval, sa.ARRAY, mysql.SET, mysql.BIT)
+
+
+class _IntegerList(sa.types.UserDefinedType[Sequence[int]]):
+    cache_ok = True
+
+    def literal_processor(self, dialect: sa.Dialect) -> Callable[[Value], str]:
+        return lambda values: f"({','.join(map(int.__repr__, values))})"  # raises on anything but an integer
+
+
+def in_integers(column: Column, values: Sequence[int]) -> Condition:
+    """The list is written into the statement, because binding thousands of values takes longer than the query."""
+    return column.bool_op("IN")(sa.bindparam(None, values, _IntegerList(), literal_execute=True))
 
 
 @dataclass(frozen=True, eq=False)

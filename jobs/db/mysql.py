@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, contextmanager
 import pymysql
 import sqlalchemy as sa
 
-from config.database_url import DatabaseUrl
-from config.tls import Tls
+from config.database.tls import Tls
+from config.database.url import DatabaseUrl
 from jobs import errors
 from jobs.db.dialect import PREFIX_OPTION, Dialect, DriverConnection, Limits, Query, Value, begun, explain, tidy_up
 
@@ -266,16 +266,17 @@ class MySQL(Dialect):
         prefix = "SET STATEMENT innodb_lock_wait_timeout = 0 FOR " if self.can_refuse_to_wait else ""
         return conn.execute(statement, execution_options={PREFIX_OPTION: prefix}).rowcount
 
-    def values(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Value]:
+    def columns(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Sequence[Value]]:
         # As one long text: PyMySQL takes ten times as long to read the same values as rows.
         source = sa.select(query.limit(limit).subquery()) if limit else query.order_by(None)
         ended = [part for column in source.selected_columns for part in (sa.func.coalesce(column, _EMPTY), _FIELD_END)]
         joined = sa.func.group_concat(sa.func.concat(*ended).op("SEPARATOR")(_EMPTY))
         count, text = conn.execute(source.with_only_columns(sa.func.count(), joined, maintain_column_froms=True)).one()
         fields = (text.decode(errors="replace") if isinstance(text, bytes) else text or "").split("\x1f")[:-1]
-        if len(fields) == count * len(source.selected_columns):
-            return fields
-        return super().values(conn, query, limit)  # a value holds the separator, or the text was cut
+        width = len(source.selected_columns)
+        if len(fields) == count * width:
+            return [fields[place::width] for place in range(width)]
+        return super().columns(conn, query, limit)  # a value holds the separator, or the text was cut
 
     def on_duplicate(self, key: Sequence[str], columns: Sequence[str]) -> str:
         if self.mariadb:

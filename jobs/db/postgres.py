@@ -2,7 +2,7 @@
 
 import re
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import psycopg
@@ -11,7 +11,7 @@ from psycopg import generators
 from psycopg.adapt import Loader
 from psycopg.types.datetime import DateLoader, TimestampLoader, TimestamptzLoader
 
-from config.database_url import DatabaseUrl
+from config.database.url import DatabaseUrl
 from jobs import errors
 from jobs.db.dialect import Command, Dialect, DriverConnection, Limits, Query, Value, begun, explain
 
@@ -238,15 +238,11 @@ class Postgres(Dialect):
         commands: tuple[Command, ...] = ("SELECT", "UPDATE", "DELETE")
         return {command for command in commands if covered & {command, "ALL"}}
 
-    def integers(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[int]:
+    def columns(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Sequence[Value]]:
         # As one array for each column, which psycopg reads several times as fast as the same values in rows.
         rows = query.limit(limit).subquery()
         arrays = conn.execute(sa.select(*(sa.func.array_agg(column, type_=_UNCONVERTED) for column in rows.c))).one()
-        return (
-            list(arrays[0] or ())
-            if len(arrays) == 1
-            else [n for row in zip(*filter(None, arrays), strict=True) for n in row]
-        )
+        return [array or () for array in arrays]
 
     def busy_threads(self, conn: sa.Connection) -> int:
         # Without pg_monitor the state of other accounts' sessions is hidden, and the server would always look idle.

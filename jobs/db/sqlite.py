@@ -11,7 +11,7 @@ from types import MappingProxyType
 import sqlalchemy as sa
 from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
-from config.database_url import DatabaseUrl
+from config.database.url import DatabaseUrl
 from jobs import errors
 from jobs.db.dialect import Column, Condition, Dialect, DriverConnection, Limits, Query, Value, explain
 from jobs.db.lossy_text import ExactBytes, LossyText

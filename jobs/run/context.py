@@ -5,15 +5,58 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from threading import Event
+from typing import Protocol
+
+import sqlalchemy as sa
 
 from config.times import format_duration
+from jobs.db.database import Database
 from jobs.db.liveness import Liveness
 from jobs.errors import Interrupted, TimedOut
 from jobs.run.lease_keeper import LeaseKeeper
 from jobs.run.listener import Listener
-from jobs.run.writer import Writer
-from jobs.state.checkpoint import Checkpoint
+from jobs.state.checkpoint import Checkpoint, Progress
 from jobs.state.job_states import JobState, read_jobs
+
+Write = Callable[[sa.Connection], Progress]
+
+
+class Writer(Protocol):
+    """Every write of a run goes through its writer, so a dry run is the same code with another writer."""
+
+    def commit(self, write: Write, *, would: Callable[[], Progress] = Progress) -> None:
+        """Call `write` in a transaction, and commit the progress that it returns along with it.
+
+        A dry run notes the progress that `would` returns instead.
+        """
+
+    def commit_whole(self, write: Write, *, would: Callable[[], Progress], while_waiting: Callable[[], None]) -> None:
+        """The same for a statement over a whole table, which may first have to wait for other such statements."""
+
+
+class DatabaseWriter:
+    def __init__(self, database: Database, checkpoint: Checkpoint, stop: Event) -> None:
+        self._database, self._checkpoint, self._stop = database, checkpoint, stop
+
+    def commit(self, write: Write, *, would: Callable[[], Progress] = Progress) -> None:
+        began = time.monotonic()
+        self._checkpoint.commit(self._database.transaction(), write)
+        self._stop.wait(self._database.dialect.rest_after(time.monotonic() - began))
+
+    def commit_whole(self, write: Write, *, would: Callable[[], Progress], while_waiting: Callable[[], None]) -> None:
+        self._checkpoint.commit(self._database.long_transaction(while_waiting), write)
+
+
+class DryRunWriter:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        """`checkpoint` is of a run in scratch state, which lives in memory."""
+        self._checkpoint = checkpoint
+
+    def commit(self, write: Write, *, would: Callable[[], Progress] = Progress) -> None:
+        self._checkpoint.record(would())
+
+    def commit_whole(self, write: Write, *, would: Callable[[], Progress], while_waiting: Callable[[], None]) -> None:
+        self._checkpoint.record(would())
 
 
 @dataclass(kw_only=True)

@@ -31,13 +31,12 @@ from jobs.errors import (
 )
 from jobs.result import Counts, Failure, Report, RunResult, RunStatus
 from jobs.run.claims import Claim, Claimed
-from jobs.run.context import RunContext
+from jobs.run.context import DatabaseWriter, DryRunWriter, RunContext, Writer
 from jobs.run.job import DatabaseJob
 from jobs.run.lease_keeper import LeaseKeeper
 from jobs.run.listener import Listener
 from jobs.run.order import Neighbours, Order
 from jobs.run.owed import Work, owed_work, stopped_run
-from jobs.run.writer import DatabaseWriter, DryRunWriter, Writer
 from jobs.state.checkpoint import Checkpoint, retry_delay
 from jobs.state.definitions import Definition
 from jobs.state.leases import instance_name

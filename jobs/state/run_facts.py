@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from jobs.result import Outcomes, StepResult
+from jobs.result import Counts, Outcomes, StepResult
 from jobs.state.tables import State, declare
 
 RUN_FACTS = declare("run_facts", run_id=sa.BigInteger, facts=sa.Text)
@@ -18,7 +18,7 @@ class RunFacts:
 
     version: int = 1
     fingerprint: str | None = None  # of the job's definition when the run began
-    counts: dict[str, int] = field(default_factory=dict)  # those that are not 0, but for `rows_affected`
+    counts: Counts = field(default_factory=Counts)  # but for `rows_affected`, which has a column
     outcomes: Outcomes = field(default_factory=Outcomes)
     rows_failed: int = 0
     steps: tuple[StepResult, ...] = ()

@@ -1,6 +1,5 @@
 """`recrawl_runs`: one row for each run, with its cursor, its counts and how it ended."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -146,12 +145,12 @@ def advance_run(
     is_this_try = (runs.c.id == run.id) & (runs.c.tries == run.tries) & (runs.c.status == "running")
     if not conn.execute(runs.update().where(is_this_try).values(values)).rowcount:
         return False
-    others = +Counter(vars(replace(counts, rows_affected=0)))
+    others = replace(counts, rows_affected=0)
 
     def advanced(facts: RunFacts) -> RunFacts:
-        return replace(facts, counts=dict(others + Counter(facts.counts)), steps=tuple(steps or facts.steps))
+        return replace(facts, counts=facts.counts + others, steps=tuple(steps or facts.steps))
 
-    if others or steps:
+    if others != Counts() or steps:
         change_facts(state, conn, run.id, advanced)
     return True
 
@@ -222,7 +221,7 @@ def _run_of(row: sa.RowMapping) -> Run:
         finished_at=row["finished_at"],
         duration_seconds=row["duration_seconds"],
         instance=row["instance"],
-        counts=Counts(rows_affected=row["rows_affected"], **facts.counts),
+        counts=replace(facts.counts, rows_affected=row["rows_affected"]),
         outcomes=facts.outcomes,
         steps=facts.steps,
         report=Report(rows_locked=row["rows_locked"], rows_failed=facts.rows_failed),

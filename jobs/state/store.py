@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 
 from jobs.db.database import Database
 from jobs.errors import MigrationDue, ReadOnly
@@ -25,14 +24,16 @@ class StateStore:
         self._in_memory: list[Database] = []
         self._opening = threading.Lock()
         self._open: State | None = None
+        self._queue_name: str | None = None
 
     @property
     def schema(self) -> str | None:
         return self._find_schema()
 
-    @cached_property
     def queue_name(self) -> str:
-        return self._find_queue_name()
+        """Raises MappingError if the URL table is needed, and is not there."""
+        self._queue_name = self._queue_name or self._find_queue_name()
+        return self._queue_name
 
     def migrate(self) -> bool:
         """Create or upgrade our tables. Returns whether there was anything to do."""
@@ -52,7 +53,7 @@ class StateStore:
         """It changes nothing in the database. Before the first migration, the state is empty."""
         if self._open or not self.is_enabled:
             return self.for_writing()
-        name, revision = queue_name or self.queue_name, stored_revision(self._database, self.schema)
+        name, revision = queue_name or self.queue_name(), stored_revision(self._database, self.schema)
         if revision not in (None, REVISIONS[-1]):
             raise MigrationDue(
                 f"The recrawl_* tables are at version {revision}, and this release needs {REVISIONS[-1]}. "
@@ -71,7 +72,7 @@ class StateStore:
             database.close()
 
     def _migrated(self) -> State:
-        state = State(self._database, self.schema, self.queue_name)
+        state = State(self._database, self.schema, self.queue_name())
         self.migrate()
         with suppress(ReadOnly):  # it is the writes that report this
             verify_grants(state)

@@ -122,7 +122,7 @@ def _doubts(
         yield Doubt(
             f"a foreign key ties the rows of `{table.name}` to each other", "no row that it changes is tied to another"
         )
-    for column in sorted(mentioned(changed, " ".join(_unique_indexes(conn, table)))) if changed else ():
+    for column in sorted(mentioned(changed, " ".join(_unique_indexes(conn, table)))):
         yield Doubt(f"a unique index or a key covers `{column}`", f"no two rows collide on `{column}`, in any order")
     if table.has_row_security:
         yield Doubt(f"`{table.name}` has row-level security", "its policies look only at the row itself")

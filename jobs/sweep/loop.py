@@ -23,13 +23,40 @@ from jobs.sweep.batch_writer import BatchWriter, Place
 from jobs.sweep.change import Change
 from jobs.sweep.pace import Pace
 from jobs.sweep.pages import Pager
-from jobs.sweep.refusals import Refusals, split_refused
 from jobs.sweep.selection import Batch, EveryRow, Selection, Span
 from jobs.sweep.throttle import Throttle, Throttles
 
 _BATCHES_AT_ONCE = 2
 _REVISIT_EVERY = 0.2
 _OVERSIZE = 10  # times the size of a batch; a list that is longer is cut up before it is tried again
+_ENOUGH_TO_JUDGE = 30  # refused rows
+
+
+def split_refused(keys: Sequence[Key]) -> list[Sequence[Key]]:
+    """The middle row alone, and the two sides. The rows that go alone are a sample spread over the table."""
+    middle = len(keys) // 2
+    return [keys[middle : middle + 1], keys[:middle], keys[middle + 1 :]]
+
+
+class Refusals:
+    """What has become of the rows that were tried alone."""
+
+    def __init__(self) -> None:
+        self.passed = self.failed = 0
+        self.first: str | None = None
+
+    def note(self, shown_key: str, error: RowRefused) -> None:
+        self.failed += 1
+        self.first = self.first or f"The first has the key {shown_key}: {error}"
+
+    @property
+    def is_time_to_judge(self) -> bool:
+        return self.failed % _ENOUGH_TO_JUDGE == 0
+
+    def most_rows_fail(self, *, written: int, untried: int) -> bool:
+        """Then the fault is not in the rows, and trying each one would only load the server."""
+        likely_to_fail = untried * self.failed / (self.failed + self.passed)
+        return self.failed + likely_to_fail > written + untried - likely_to_fail
 
 
 def sweep(ctx: RunContext, throttles: Throttles, change: Change, selection: Selection | None = None) -> Report:

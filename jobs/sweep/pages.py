@@ -136,8 +136,8 @@ class Pager:
             query = query.add_columns(*(column.label(None) for column in self.columns)).order_by(*key.columns)
             rows: Sequence[Sequence[Value]]
             if key.is_integer:
-                flat, width = self.table.dialect.values(conn, query, limit), 1 + len(self.columns)
-                rows = sorted(zip(map(int, flat[::width]), *(flat[n::width] for n in range(1, width)), strict=True))
+                keys, *others = self.table.dialect.columns(conn, query, limit)
+                rows = sorted(zip(map(int, keys), *others, strict=True))
             else:
                 rows = conn.execute(query.limit(limit)).all()
         places = range(len(key.columns), len(key.columns) + len(self.columns))

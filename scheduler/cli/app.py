@@ -9,9 +9,9 @@ import click
 
 from config.errors import RecrawlError, UsageError
 from config.textfile import is_utf8
-from scheduler import logs
 from scheduler.cli.commands import recrawl
 from scheduler.cli.session import Session
+from scheduler.observe import logs
 
 
 def run(arguments: list[str]) -> int:

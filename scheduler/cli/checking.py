@@ -14,11 +14,11 @@ from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
 from jobs.result import Finding
 from jobs.run.job import Job
-from scheduler import logs
 from scheduler.cli.session import Session, error_json
 from scheduler.cli.terminal import FAINT, LEVEL_STYLES, Block, Table, Verbatim, has_screen, joined, styled
 from scheduler.cli.times import Times, relative
 from scheduler.notify.receivers import read_receivers
+from scheduler.observe import logs
 
 
 def check(session: Session) -> int:
@@ -26,9 +26,9 @@ def check(session: Session) -> int:
     loaded, now = session.load(needs_database=None, warn=False), utc_now()
     if loaded.settings.log_level != "debug":  # What a run would log as a warning is among the findings.
         logs.configure("error", loaded.settings.log_format, session.zone)
-    parts = session.open(loaded)
-    jobs = all_jobs(loaded, parts)
-    found = report.check(loaded, parts, jobs, now)
+    assembly = session.open(loaded)
+    jobs = all_jobs(loaded, assembly)
+    found = report.check(loaded, assembly, jobs, now)
     findings = [
         *found.findings,
         *_notification_findings(loaded.settings),

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import click
 
 from config.times import parse_duration
-from jobs.result import REASONS, Reason
+from jobs.queue.policy.decision import REASONS, Reason
 from scheduler.cli.options import Group, env_file_option, examples, parse_host, reporting, with_session
 from scheduler.cli.session import Session
 
 if TYPE_CHECKING:
-    from jobs.crawl.hosts import Host
+    from jobs.queue.tables.hosts import Host
 
 _LIMIT = click.IntRange(1, 10**9)
 _csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV with a header row.")

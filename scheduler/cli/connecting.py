@@ -22,27 +22,27 @@ log = structlog.get_logger()
 @dataclass(frozen=True)
 class Connected:
     config: Config
-    parts: Assembly
+    assembly: Assembly
     drift: list[Drift]  # between `config` and the daemons
 
     @property
     def jobs(self) -> list[Job]:
-        return all_jobs(self.config, self.parts)
+        return all_jobs(self.config, self.assembly)
 
     @property
     def lacks_a_daemon(self) -> bool:
         """Whether we know that none is alive."""
         with suppress(Denied, StateError):
-            return can_see_daemons(self.parts) and not read_daemons(self.parts)
+            return can_see_daemons(self.assembly) and not read_daemons(self.assembly)
         return False
 
 
 def connect(session: Session, config: Config, *, writes: bool = True) -> Connected:
     """For a command that changes things. A variable that this shell leaves unset takes the daemon's value."""
-    parts = session.open(config)
+    assembly = session.open(config)
     if writes:
-        parts.store.upgrade()  # only then can the daemons' settings be read
-    return _borrowing(session, config, parts, only_unset=True)
+        assembly.store.upgrade()  # only then can the daemons' settings be read
+    return _borrowing(session, config, assembly, only_unset=True)
 
 
 def connect_as_the_daemon(session: Session, config: Config) -> Connected:
@@ -50,13 +50,13 @@ def connect_as_the_daemon(session: Session, config: Config) -> Connected:
     return _borrowing(session, config, session.open(config), only_unset=False)
 
 
-def _borrowing(session: Session, config: Config, parts: Assembly, *, only_unset: bool) -> Connected:
-    if not (drift := find_drift(config, _daemons(parts))):
-        return Connected(config, parts, [])
+def _borrowing(session: Session, config: Config, assembly: Assembly, *, only_unset: bool) -> Connected:
+    if not (drift := find_drift(config, _daemons(assembly))):
+        return Connected(config, assembly, [])
     borrowed = _load_first_usable(session, variables_to_borrow(config, drift[0].daemon, only_unset=only_unset))
     if borrowed:
-        parts.close()
-        config, parts = borrowed, session.open(borrowed)
+        assembly.close()
+        config, assembly = borrowed, session.open(borrowed)
     elif only_unset:
         raise SettingsError(f"{drift[0]} They do not go together with this shell's. {REMEDY}")
     if left := find_drift(config, [drift[0].daemon]):
@@ -67,7 +67,7 @@ def _borrowing(session: Session, config: Config, parts: Assembly, *, only_unset:
     _warn(session, drift[0], note)
     for other in drift[1:]:
         _warn(session, other, "The daemons differ from each other too. See `recrawl check`.")
-    return Connected(config, parts, left)
+    return Connected(config, assembly, left)
 
 
 def _load_first_usable(session: Session, choices: Iterable[Mapping[str, str]]) -> Config | None:
@@ -77,15 +77,15 @@ def _load_first_usable(session: Session, choices: Iterable[Mapping[str, str]]) -
     return None
 
 
-def warn_of_drift(session: Session, config: Config, parts: Assembly) -> None:
-    for drift in find_drift(config, _daemons(parts)):
+def warn_of_drift(session: Session, config: Config, assembly: Assembly) -> None:
+    for drift in find_drift(config, _daemons(assembly)):
         _warn(session, drift, REMEDY)
 
 
-def _daemons(parts: Assembly) -> list[DaemonRecord]:
+def _daemons(assembly: Assembly) -> list[DaemonRecord]:
     """A command that needs none of our tables must still work for an account that may not read them."""
     with suppress(Denied, StateError):
-        return read_daemons(parts)
+        return read_daemons(assembly)
     return []
 
 

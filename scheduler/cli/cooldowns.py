@@ -4,9 +4,9 @@ from datetime import timedelta
 
 from config.times import utc_now
 from jobs.admin.cooldowns import add_cooldown, remove_cooldown
-from jobs.crawl.cooldown_time import FOR_EVER
-from jobs.crawl.cooldowns import CooldownTable
-from jobs.crawl.hosts import Host
+from jobs.queue.tables.cooldown_time import FOR_EVER
+from jobs.queue.tables.cooldowns import CooldownTable
+from jobs.queue.tables.hosts import Host
 from scheduler.cli.connecting import connect
 from scheduler.cli.session import Session
 from scheduler.cli.terminal import Block, Table
@@ -38,4 +38,4 @@ def remove(session: Session, host: Host) -> None:
 
 
 def _open(session: Session, *, writes: bool = True) -> CooldownTable:
-    return connect(session, session.load(), writes=writes).parts.cooldowns()
+    return connect(session, session.load(), writes=writes).assembly.cooldowns()

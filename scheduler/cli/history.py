@@ -1,15 +1,15 @@
 """history."""
 
-from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 from rich.text import Text
 
 from config.times import format_duration, utc_now
 from config.wording import counted
-from jobs.admin.folding import Fold, folded_history
 from jobs.catalog import find_job
-from jobs.result import Outcomes, RunResult
+from jobs.result import Counts, Outcomes, RunResult
 from jobs.state.history import recent_runs
 from scheduler.cli.connecting import connect_as_the_daemon
 from scheduler.cli.runs import outcomes_text, run_json, status_text, step_lines
@@ -18,11 +18,50 @@ from scheduler.cli.terminal import ERROR, FAINT, WARNING, Block, Cell, Table, ha
 from scheduler.cli.times import Times
 
 _LATE = 60  # seconds after its scheduled time
+_MOST_RUNS_READ = 50_000
+
+
+@dataclass
+class Fold:
+    """A run, and the earlier runs of its job that are folded into it."""
+
+    run: RunResult
+    earlier: int = 0
+    since: datetime | None = None  # when the oldest of those started
+
+
+def folded_history(newest_runs: Callable[[int], Sequence[RunResult]], limit: int) -> list[Fold]:
+    """At most `limit` lines, in which a job that runs every minute and changes nothing does not hide the others.
+
+    `newest_runs` is asked for more and more runs, until those fill the lines.
+    """
+    count = limit
+    while True:
+        runs = newest_runs(count)
+        folds = fold(runs)
+        if len(folds) > limit or len(runs) < count or count >= _MOST_RUNS_READ:
+            return folds[:limit]
+        count = min(count * 10, _MOST_RUNS_READ)
+
+
+def fold(newest_first: Sequence[RunResult]) -> list[Fold]:
+    """Between two runs that did something or failed, each job's uneventful runs become one line."""
+    folds: list[Fold] = []
+    open_folds: dict[str, Fold] = {}
+    for run in newest_first:
+        if run.status != "success" or run.counts != Counts():
+            open_folds.clear()
+            folds.append(Fold(run))
+        elif into := open_folds.get(run.job):
+            into.earlier, into.since = into.earlier + 1, run.started_at
+        else:
+            folds.append(open_folds.setdefault(run.job, Fold(run)))
+    return folds
 
 
 def history(session: Session, job: str | None, limit: int) -> None:
     connected = connect_as_the_daemon(session, stateful(session.load()))
-    state = connected.parts.store.for_reading()
+    state = connected.assembly.store.for_reading()
 
     def newest_runs(count: int) -> list[RunResult]:
         with state.database.connect() as conn:
@@ -51,7 +90,7 @@ def _row(run: RunResult, times: Times) -> list[Cell]:
         run.job,
         status_text(run.status),
         run.counts.rows_affected,
-        sum(run.counts.held.values()),
+        run.counts.held.total(),
         _took(run),
         times.cell(run.scheduled_at),
     ]

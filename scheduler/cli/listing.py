@@ -14,14 +14,14 @@ from config.times import utc_now
 from jobs.admin import listing
 from jobs.admin.listing import HostRow, UrlRow
 from jobs.assembly import Assembly
-from jobs.crawl.hosts import Host
-from jobs.result import Reason
+from jobs.queue.policy.decision import Reason
+from jobs.queue.tables.hosts import Host
 from scheduler.cli import stdout
 from scheduler.cli.connecting import connect_as_the_daemon
 from scheduler.cli.session import Session, error_json
 from scheduler.cli.terminal import ERROR, FAINT, OK, Block, Cell, Table, has_screen, styled
 from scheduler.cli.times import Times
-from scheduler.logs import printable
+from scheduler.observe.logs import printable
 
 Row = TypeVar("Row", HostRow, UrlRow)
 
@@ -68,8 +68,8 @@ def _host_note(row: HostRow, times: Times) -> str:
 
 
 def urls(session: Session, *, reason: Reason | None, host: Host | None, limit: int | None, as_csv: bool) -> None:
-    def read(parts: Assembly, now: datetime) -> Iterator[UrlRow]:
-        return listing.skipped_urls(parts, now, reason=reason, host=host)
+    def read(assembly: Assembly, now: datetime) -> Iterator[UrlRow]:
+        return listing.skipped_urls(assembly, now, reason=reason, host=host)
 
     kind = _List(
         name="urls",
@@ -97,8 +97,8 @@ def _print(
 ) -> None:
     if as_csv and session.as_json:
         raise UsageError("--json and --csv are two formats. Choose one.")
-    parts, now = connect_as_the_daemon(session, session.load()).parts, utc_now()
-    rest = read(parts, now)
+    assembly, now = connect_as_the_daemon(session, session.load()).assembly, utc_now()
+    rest = read(assembly, now)
     rows = chain(list(islice(rest, 1)), rest)  # so that a wrong setting is reported before anything is printed
     if session.as_json:
         stdout.write(_as_json(session, kind.name, islice(rows, limit)))

@@ -1,6 +1,5 @@
 """pause, resume and migrate."""
 
-from contextlib import suppress
 from datetime import datetime, timedelta
 
 from config.times import utc_now
@@ -31,19 +30,21 @@ def resume(session: Session, job: str) -> None:
 def _set_pause(session: Session, job: str, until: datetime | None) -> None:
     connected = connect_as_the_daemon(session, stateful(session.load()))
     find_job(connected.jobs, job)
-    set_pause(connected.parts.store.for_writing(), job, until)
+    set_pause(connected.assembly.store.for_writing(), job, until)
 
 
 def migrate(session: Session, *, print_sql: bool) -> None:
     config = session.load()
-    parts = session.open(config if config.settings.cooldown_enabled else stateful(config))
-    # The statements can be printed without a database.
-    with suppress(*((Unreachable, LoginRefused) if print_sql else ())):
-        warn_of_drift(session, config, parts)
+    assembly = session.open(config if config.settings.cooldown_enabled else stateful(config))
+    try:
+        warn_of_drift(session, config, assembly)
+    except (Unreachable, LoginRefused):
+        if not print_sql:  # the statements can be printed without a database
+            raise
     if print_sql:
-        script = setup_sql(parts)
+        script = setup_sql(assembly)
         session.show({"sql": script}, map(Verbatim, script.expandtabs(4).splitlines()))
     else:
-        changed = create_tables(parts)
+        changed = create_tables(assembly)
         line = f"The tables are {'now' if changed else 'already'} at version {REVISIONS[-1]}."
         session.show({"version": REVISIONS[-1], "changed": changed}, [line])

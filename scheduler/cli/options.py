@@ -9,7 +9,7 @@ import click
 from scheduler.cli.session import Session
 
 if TYPE_CHECKING:
-    from jobs.crawl.hosts import Host
+    from jobs.queue.tables.hosts import Host
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -62,7 +62,7 @@ def reporting(command: F) -> F:
 
 
 def parse_host(text: str) -> "Host":
-    from jobs.crawl.hosts import host_of_entry
+    from jobs.queue.tables.hosts import host_of_entry
 
     host = host_of_entry(text)
     if host is None or host.name.startswith(("*", ".")):

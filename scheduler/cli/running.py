@@ -3,29 +3,66 @@
 import os
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import click
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from config.errors import UsageError
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import BUILT_IN_NAMES, find_job
-from jobs.command import CommandJob
-from jobs.crawl.hosts import Host
+from jobs.commands.history import CommandHistory
+from jobs.commands.job import CommandJob
 from jobs.errors import Interrupted
-from jobs.result import RunResult
+from jobs.queue.tables.hosts import Host
+from jobs.result import RunResult, Throttled
 from jobs.run.job import DatabaseJob
 from jobs.run.listener import Listener, Listeners
-from scheduler import logs, signals
+from scheduler import signals
 from scheduler.cli.connecting import Connected, connect
-from scheduler.cli.progress import progress_bar
 from scheduler.cli.runs import run_json, run_text
 from scheduler.cli.session import Session
 from scheduler.cli.stdout import is_terminal
-from scheduler.command_history import CommandHistory
-from scheduler.logs import RunLog
+from scheduler.cli.terminal import WARNING, console_for
+from scheduler.observe import logs
+from scheduler.observe.logs import RunLog
+
+
+@contextmanager
+def progress_bar(job: str, total: int | None) -> Iterator[Listener]:
+    """With no `total`, the bar only shows that the run is alive, beside the count."""
+    console = console_for(sys.stderr)
+    progress = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[waiting]}", style=WARNING, markup=False),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    bar = _Bar(progress, job, total)
+    with progress, logs.redirected(lambda line: console.out(line.rstrip("\n"))):
+        console.show_cursor()  # A process that is killed cannot bring a hidden cursor back.
+        yield bar
+
+
+class _Bar(Listener):
+    def __init__(self, progress: Progress, job: str, total: int | None) -> None:
+        self._progress, self._task = progress, progress.add_task(job, total=total, waiting="")
+
+    def advanced(self, job: str, rows: int) -> None:
+        self._progress.advance(self._task, rows)
+
+    def throttled(self, job: str, reason: Throttled | None) -> None:
+        self._progress.update(self._task, waiting=f"throttled: {reason}" if reason else "")
 
 
 class _Interruption:
@@ -54,18 +91,18 @@ def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_as
         connected = Connected(config, session.open(config), drift=[])
     else:
         connected = connect(session, config, writes=not dry_run)
-    parts, job = connected.parts, find_job(connected.jobs, name)
+    assembly, job = connected.assembly, find_job(connected.jobs, name)
     if host:
         job.preflight_for_host()
     # A person reads the summary, so a log line would say the result twice.
     is_watched = is_terminal(sys.stderr) and not session.logs_json
     if isinstance(job, CommandJob):
-        result = _run_command(parts, job, interruption.stop, dry_run=dry_run, is_watched=is_watched)
+        result = _run_command(assembly, job, interruption.stop, dry_run=dry_run, is_watched=is_watched)
     else:
         assert isinstance(job, DatabaseJob)
         if connected.drift and may_ask and not dry_run and _can_ask(session):
             _ask_first(job, interruption)
-        result = _run_in_database(parts, job, interruption.stop, dry_run=dry_run, host=host, is_watched=is_watched)
+        result = _run_in_database(assembly, job, interruption.stop, dry_run=dry_run, host=host, is_watched=is_watched)
     session.show(run_json(result), run_text(job, result))
     if result.error is None:
         return 0
@@ -88,26 +125,26 @@ def _ask_first(job: DatabaseJob, interruption: _Interruption) -> None:
 
 
 def _run_in_database(
-    parts: Assembly, job: DatabaseJob, stop: threading.Event, *, dry_run: bool, host: Host | None, is_watched: bool
+    assembly: Assembly, job: DatabaseJob, stop: threading.Event, *, dry_run: bool, host: Host | None, is_watched: bool
 ) -> RunResult:
     job.preflight()
     if not dry_run:
         job.verify_grants()
-        parts.store.for_writing()
+        assembly.store.for_writing()
     with ExitStack() as stack:
         listener: Listener = RunLog()
         if is_watched:
             listener = stack.enter_context(progress_bar(job.name, None if host else job.rows_to_do()))
-        runner = parts.runner(Listeners(listener), stop)
+        runner = assembly.runner(Listeners(listener), stop)
         return (runner.dry_run if dry_run else runner.run_now)(job, only_host=host and str(host))
 
 
 def _run_command(
-    parts: Assembly, job: CommandJob, stop: threading.Event, *, dry_run: bool, is_watched: bool
+    assembly: Assembly, job: CommandJob, stop: threading.Event, *, dry_run: bool, is_watched: bool
 ) -> RunResult:
     if dry_run:
         raise UsageError(f"A command has no dry run. `recrawl schedule` shows when {job.name} runs.")
     result = job.run(stop=stop, listener=Listener() if is_watched else RunLog(), is_manual=True)
-    if parts.settings.has_database:
-        CommandHistory(parts.store, parts.settings.history_limit).record(result)
+    if assembly.settings.has_database:
+        CommandHistory(assembly.store, assembly.settings.history_limit).record(result)
     return result

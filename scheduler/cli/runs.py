@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from rich.text import Text
 
 from config.wording import counted
+from jobs.queue.policy.decision import by_reason
 from jobs.result import Outcomes, RunResult, RunStatus
 from jobs.run.job import Job
 from scheduler.cli.session import Json
@@ -24,7 +25,7 @@ def run_json(result: RunResult) -> Json:
         "rows_affected": result.counts.rows_affected,
         "rows_locked": result.report.rows_locked,
         "rows_failed": result.report.rows_failed,
-        "held": result.counts.held,
+        "held": by_reason(result.counts.held),
         "outcomes": vars(result.outcomes),
         "urls_unparsed": result.counts.urls_unparsed,
         "cooldowns_expired": result.counts.cooldowns_expired,

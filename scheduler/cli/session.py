@@ -18,8 +18,9 @@ import structlog
 
 from config.errors import RecrawlError, SettingsError
 from config.times import format_instant
-from scheduler import logs, signals
+from scheduler import signals
 from scheduler.cli import stdout
+from scheduler.observe import logs
 
 if TYPE_CHECKING:
     from config.loading import Config
@@ -52,8 +53,9 @@ class Session:
         if not own_signals:
             signals.release()
         config = self._read(environ or os.environ, None if environ else self.env_file, needs_database)
-        for warning in config.warnings if warn else ():
-            log.warning("check the settings", detail=warning)
+        if warn:
+            for warning in config.warnings:
+                log.warning("check the settings", detail=warning)
         gc.freeze()  # Otherwise each collection would walk all that we have imported.
         return config
 
@@ -65,14 +67,14 @@ class Session:
         """It does not connect yet."""
         from jobs.assembly import Assembly
 
-        self._opened.append(parts := Assembly(config.settings))
-        if parts.settings.has_database:
-            parts.check_database_kind()
-        return parts
+        self._opened.append(assembly := Assembly(config.settings))
+        if assembly.settings.has_database:
+            assembly.check_database_kind()
+        return assembly
 
     def close(self) -> None:
-        for parts in self._opened:
-            parts.close()
+        for assembly in self._opened:
+            assembly.close()
 
     def show(self, data: Json, text: Iterable["Block"]) -> None:
         logs.flush()

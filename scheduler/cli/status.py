@@ -7,6 +7,7 @@ from rich.text import Text
 from config.times import format_duration, utc_now
 from config.wording import counted
 from jobs.admin.status import JobStatus, Status, read_status
+from jobs.queue.policy.decision import by_reason
 from scheduler.cli.connecting import Connected, connect_as_the_daemon
 from scheduler.cli.runs import outcomes_text, run_json, status_text
 from scheduler.cli.session import Json, Session, error_json, stateful
@@ -17,7 +18,7 @@ from scheduler.cli.times import Times, relative
 def status(session: Session, *, judge: bool) -> int:
     config = stateful(session.load()) if judge else session.load(needs_database=None)
     connected, now = connect_as_the_daemon(session, config), utc_now()
-    found = read_status(connected.parts, connected.jobs, now)
+    found = read_status(connected.assembly, connected.jobs, now)
     session.show(_json(found), _text(found, connected, Times(session.zone, now)))
     for error in found.errors:
         session.report(error)
@@ -37,7 +38,7 @@ def _json(found: Status) -> Json:
         "problems": [{"job": each.job, "kind": each.kind, "message": each.message} for each in found.problems],
         "urls": found.urls and found.urls.by_state,
         "urls_filtered_out": found.urls and found.urls.filtered_out,
-        "held": found.held and found.held.held,
+        "held": found.held and by_reason(found.held.held),
         "outcomes": reset and {**vars(reset.outcomes), "released_at": reset.started_at},
         "cooldowns_active": found.cooldowns_active,
         "hosts_down": found.hosts_down,
@@ -78,7 +79,9 @@ def _facts(found: Status, connected: Connected, times: Times) -> Iterator[tuple[
         yield "Daemon", _no_daemon(found, connected)
     if found.urls:
         yield "URLs", str(found.urls)
-    if held := [f"{count} {reason}" for reason, count in (found.held.held if found.held else {}).items() if count]:
+    if held := [
+        f"{count} {reason}" for reason, count in by_reason(found.held.held if found.held else {}).items() if count
+    ]:
         yield "Held", f"{', '.join(held)} (at the last reset)"
     if reset := found.reset_with_outcomes:
         yield "Outcomes", f"{outcomes_text(reset.outcomes)} (released {relative(reset.started_at, times.now)})"

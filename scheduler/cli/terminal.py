@@ -12,16 +12,17 @@ from typing import TextIO, TypeAlias
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
+from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from scheduler.cli.stdout import is_terminal
-from scheduler.logs import printable
+from scheduler.observe.logs import printable
 
 OK, WARNING, ERROR, FAINT = "green", "yellow", "bold red", "dim"
 LEVEL_STYLES = {"ok": OK, "warning": WARNING, "error": ERROR}
 _UNBOUNDED = 1_000_000  # columns
-_ROW_START = "\x01"  # It has no width, and `styled` lets none through.
+_GAP = 2  # columns between two cells
 
 Cell: TypeAlias = Text | str | int | None
 
@@ -86,36 +87,40 @@ def has_screen() -> bool:
 
 
 def _table_lines(console: Console, table: Table) -> Iterator[str]:
+    """Rich has no cell that spans a row. So each note ends a grid, and the next grid has the same widths."""
     if not table.rows:
         return
-    grid = RichTable(box=None, show_header=bool(table.header), pad_edge=False, header_style="bold")
-    width = len(table.rows[0])
-    for column in range(width):
-        is_number = any(isinstance(row[column], int) for row in table.rows)
-        wraps = column in table.wrapping or column - width in table.wrapping
-        heading = table.header[column] if table.header else ""
-        grid.add_column(heading, justify="right" if is_number else "left", no_wrap=not wraps, overflow="fold")
-    for first, *others in table.rows:
-        grid.add_row(Text(_ROW_START) + styled(first), *map(styled, others))
-    # Rich has no cell that spans a row. So the drawn table is cut into its rows, and the notes go between them.
-    header, *rows = _cut_before_each_row(_lines(console, grid))
-    yield from header
-    for number, lines in enumerate(rows):
-        if not (note := table.notes.get(number)):
-            yield from lines
-        elif console.is_terminal:
+    columns = _columns(console, table)
+
+    def grid(rows: Sequence[Sequence[Cell]], style: str | None = None) -> list[str]:
+        drawn = RichTable(*(column.copy() for column in columns), box=None, show_header=False, pad_edge=False)
+        for row in rows:
+            drawn.add_row(*map(styled, row), style=style)
+        return _lines(console, drawn) if rows else []
+
+    if table.header:
+        yield from grid([table.header], "bold")
+    start = 0
+    for number in sorted(number for number, note in table.notes.items() if note):
+        lines, note = grid(table.rows[start : number + 1]), table.notes[number]
+        if console.is_terminal:
             yield from (*lines, *_lines(console, Padding(note, (0, 0, 0, 2), expand=False)))
         else:
-            yield f"{''.join(lines).rstrip()}  {note.plain}\n"
+            yield from (*lines[:-1], f"{lines[-1].rstrip()}  {note.plain}\n")
+        start = number + 1
+    yield from grid(table.rows[start:])
 
 
-def _cut_before_each_row(lines: Iterable[str]) -> list[list[str]]:
-    pieces: list[list[str]] = [[]]
-    for line in lines:
-        if _ROW_START in line:
-            pieces.append([])
-        pieces[-1].append(line.replace(_ROW_START, ""))
-    return pieces
+def _columns(console: Console, table: Table) -> list[Column]:
+    cells = list(zip(*filter(None, (table.header, *table.rows)), strict=True))
+    widths = [max(console.measure(styled(cell)).maximum for cell in column) for column in cells]
+    for _ in range(sum(widths) + _GAP * (len(widths) - 1) - console.width):
+        widest = max(table.wrapping, key=lambda place: widths[place])
+        widths[widest] = max(1, widths[widest] - 1)
+    return [
+        Column(width=width, overflow="fold", justify="right" if int in map(type, column) else "left")
+        for column, width in zip(cells, widths, strict=True)
+    ]
 
 
 def _lines(console: Console, content: RenderableType) -> list[str]:

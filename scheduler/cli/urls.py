@@ -10,11 +10,11 @@ from config.errors import UsageError
 from config.settings import Settings
 from config.times import parse_duration, parse_instant, utc_now
 from config.wording import counted
-from jobs.admin import marks, retries
-from jobs.crawl.cooldown_time import FOR_EVER
-from jobs.crawl.hosts import Host
+from jobs.admin import single_urls
 from jobs.errors import NotFound
-from jobs.result import Reason
+from jobs.queue.policy.decision import Reason
+from jobs.queue.tables.cooldown_time import FOR_EVER
+from jobs.queue.tables.hosts import Host
 from scheduler.cli.connecting import Connected, connect, connect_as_the_daemon
 from scheduler.cli.session import Session, error_json, stateful
 from scheduler.cli.times import Times
@@ -22,12 +22,12 @@ from scheduler.cli.times import Times
 
 def explain(session: Session, url: str) -> None:
     connected, now = connect_as_the_daemon(session, session.load()), utc_now()
-    rows = retries.explain(connected.parts, url, now)
+    rows = single_urls.explain(connected.assembly, url, now)
     text = (line for row in rows for line in _explained(row, connected, Times(session.zone, now)))
     session.show({"url": url, "rows": list(map(asdict, rows))}, text)
 
 
-def _explained(row: retries.Explanation, connected: Connected, times: Times) -> Iterator[str]:
+def _explained(row: single_urls.Explanation, connected: Connected, times: Times) -> Iterator[str]:
     settings = connected.config.settings
     if row.reason:
         first, *more = _why_it_is_held(row, row.reason, settings, times)
@@ -57,7 +57,7 @@ def _explained(row: retries.Explanation, connected: Connected, times: Times) -> 
         yield "No daemon is alive, so nothing will release it until one is started, or you run `recrawl run reset`."
 
 
-def _why_it_is_held(row: retries.Explanation, reason: Reason, settings: Settings, times: Times) -> list[str]:
+def _why_it_is_held(row: single_urls.Explanation, reason: Reason, settings: Settings, times: Times) -> list[str]:
     until = ""
     if row.until:
         until = " for ever" if row.until >= FOR_EVER else f" until {times.in_sentence(row.until)}"
@@ -79,7 +79,7 @@ def _why_it_is_held(row: retries.Explanation, reason: Reason, settings: Settings
     assert_never(reason)
 
 
-def _why_it_waits_for_a_probe(row: retries.Explanation, until: str) -> Iterator[str]:
+def _why_it_waits_for_a_probe(row: single_urls.Explanation, until: str) -> Iterator[str]:
     if row.host_state == "down":
         yield f"is held for probing: {row.host} seems down, and gets one URL at a time until one finishes."
     elif row.host_state == "up":
@@ -100,9 +100,9 @@ def revive(
 ) -> None:
     if bool(named) + bool(host or since) + everything != 1:
         raise UsageError("Say which URLs to revive: URL..., or --host and/or --since, or --all.")
-    parts, now = connect(session, stateful(session.load()), writes=not dry_run).parts, utc_now()
+    assembly, now = connect(session, stateful(session.load()), writes=not dry_run).assembly, utc_now()
     start = _past_time(session, since, now) if since else None
-    count = retries.revive(parts, named=named, host=host, since=start, now=now, dry_run=dry_run)
+    count = single_urls.revive(assembly, named=named, host=host, since=start, now=now, dry_run=dry_run)
     line = f"The attempts of {counted(count, 'URL')} {'would be' if dry_run else 'are'} forgotten."
     session.show({"revived": count, "dry_run": dry_run}, [f"{line} No status has changed."])
 
@@ -117,7 +117,7 @@ def _past_time(session: Session, text: str, now: datetime) -> datetime:
 
 
 def mark(session: Session, state: str, keys: Sequence[str]) -> None:
-    rows, missing = marks.mark(connect(session, session.load()).parts.urls(), state, keys)
+    rows, missing = single_urls.mark(connect(session, session.load()).assembly.urls(), state, keys)
     data = {"state": state, "rows_affected": rows, "missing": missing}
     if missing:
         session.on_failure = lambda error: data | {"error": error_json(error)}

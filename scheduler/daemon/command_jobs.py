@@ -9,11 +9,11 @@ from functools import partial
 import structlog
 
 from config.times import utc_now
-from jobs.command import CommandJob
+from jobs.commands.history import CommandHistory
+from jobs.commands.job import CommandJob
 from jobs.errors import Busy
 from jobs.result import Counts, RunResult
 from jobs.run.listener import Listener
-from scheduler.command_history import CommandHistory
 from scheduler.daemon.job_list import JobList
 from scheduler.daemon.timetable import Task
 

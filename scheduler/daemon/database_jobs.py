@@ -4,6 +4,8 @@ A task's time only says when to look. What is owed a run is read from the databa
 """
 
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -19,9 +21,9 @@ from jobs.errors import Denied, MappingError, ReadOnly
 from jobs.result import Counts, RunResult
 from jobs.run.job import DatabaseJob
 from jobs.run.listener import Listener
+from jobs.state.checkpoint import retry_delay
 from jobs.state.job_states import register, tolerated_skew
 from jobs.state.runs import newest_runs
-from scheduler.daemon.outage import Outage
 from scheduler.daemon.timetable import POLL_SECONDS, Task
 
 log = structlog.get_logger()
@@ -29,6 +31,37 @@ log = structlog.get_logger()
 
 _WHILE_NOTHING_IS_OWED = 60  # seconds between looks; DatabaseWatch wakes a job that falls behind meanwhile
 _PREPARING = "preparing the database"
+_REPEAT_AFTER = 300  # seconds
+
+
+class Outage:
+    """Logs a failing database once for all jobs: from the first one's failure until the last of them works again."""
+
+    def __init__(self) -> None:
+        self._errors: dict[str, RecrawlError] = {}
+        self._failures: Counter[str] = Counter()
+        self._logged_at: dict[str, float] = {}  # by the error's code, so that a new cause is told at once
+        self._changing = threading.Lock()
+
+    def error_of(self, task: str) -> RecrawlError | None:
+        return self._errors.get(task)
+
+    def failed(self, task: str, error: RecrawlError) -> float:
+        """Returns the seconds after which to try again."""
+        with self._changing:
+            self._errors[task] = error
+            self._failures[task] += 1
+            if time.monotonic() - self._logged_at.get(error.code, float("-inf")) > _REPEAT_AFTER:
+                self._logged_at[error.code] = time.monotonic()
+                log.error("database unavailable", error_code=error.code, error=str(error), action="retrying")
+            return min(retry_delay(self._failures[task]), POLL_SECONDS)
+
+    def clear(self, task: str) -> None:
+        with self._changing:
+            del self._failures[task]
+            if self._errors.pop(task, None) and not self._errors:
+                self._logged_at.clear()
+                log.info("database is back")
 
 
 class _OwedSince(NamedTuple):
@@ -49,10 +82,10 @@ def preflight(jobs: Sequence[DatabaseJob]) -> None:
 
 class DatabaseJobs:
     def __init__(
-        self, parts: Assembly, listener: Listener, stop: threading.Event, is_prepared: threading.Event
+        self, assembly: Assembly, listener: Listener, stop: threading.Event, is_prepared: threading.Event
     ) -> None:
-        self._parts, self._listener, self._stop, self._is_prepared = parts, listener, stop, is_prepared
-        self._runner = parts.runner(listener, stop)
+        self._assembly, self._listener, self._stop, self._is_prepared = assembly, listener, stop, is_prepared
+        self._runner = assembly.runner(listener, stop)
         self.has_tried = threading.Event()  # to prepare, with whatever result
         self.fatal: RecrawlError | None = None
         self._started_at = utc_now()
@@ -71,7 +104,7 @@ class DatabaseJobs:
         try:
             for job in jobs:
                 self._preflight_at_start(job)
-            self._parts.store.for_writing()
+            self._assembly.store.for_writing()
             for job in jobs:
                 self._owed_since(job, self._started_at)
         except RecrawlError as error:
@@ -83,7 +116,7 @@ class DatabaseJobs:
         finally:
             self.has_tried.set()
         self._outage.clear(_PREPARING)
-        log.info("database ready", database=str(self._parts.database.url), state=self._parts.store.is_enabled)
+        log.info("database ready", database=str(self._assembly.database.url), state=self._assembly.store.is_enabled)
         self._is_prepared.set()
         then()
         return None
@@ -117,8 +150,8 @@ class DatabaseJobs:
     def _has_run_unedited(self, job: DatabaseJob) -> bool:
         if job.fingerprint is None:
             return False
-        self._parts.store.upgrade()
-        state = self._parts.store.for_reading()
+        self._assembly.store.upgrade()
+        state = self._assembly.store.for_reading()
         with state.database.connect() as conn:
             return any(run.fingerprint == job.fingerprint for run in newest_runs(state, conn, job=job.name, limit=1))
 
@@ -147,7 +180,7 @@ class DatabaseJobs:
         known, now = self._since.get(job.name), utc_now()
         clock_was_put_back = known is not None and known.time > now + tolerated_skew(job.schedule, now)
         if known is None or known.schedule != job.schedule.identity or clock_was_put_back:
-            time = register(self._parts.store.for_writing(), job.name, job.schedule, min(added_at, now))
+            time = register(self._assembly.store.for_writing(), job.name, job.schedule, min(added_at, now))
             self._since[job.name] = known = _OwedSince(job.schedule.identity, time)
         return known.time
 

@@ -11,12 +11,12 @@ from jobs.run.health import is_cured
 from jobs.run.job import DatabaseJob
 from jobs.run.listener import Listener
 from jobs.state.job_states import JobState
-from scheduler.daemon.census import Census
 from scheduler.daemon.job_list import JobList
 from scheduler.daemon.monitor import Monitor
-from scheduler.daemon.own_runs import OwnRuns
-from scheduler.daemon.presence import Presence
+from scheduler.daemon.registration import Registration
 from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
+from scheduler.observe.own_runs import OwnRuns
+from scheduler.observe.queue_counter import QueueCounter
 
 _READ_STATE, _COUNT_URLS, _RECORD_DAEMON = "read state", "count URLs", "record daemon"
 
@@ -24,7 +24,7 @@ _READ_STATE, _COUNT_URLS, _RECORD_DAEMON = "read state", "count URLs", "record d
 class DatabaseWatch(Listener):
     def __init__(
         self,
-        parts: Assembly,
+        assembly: Assembly,
         *,
         timetable: Timetable,
         job_list: JobList,
@@ -32,9 +32,9 @@ class DatabaseWatch(Listener):
         is_prepared: Event,
     ) -> None:
         self._timetable, self._job_list, self._own_runs = timetable, job_list, own_runs
-        self.monitor = Monitor(parts.database, parts.store, is_prepared)
-        self.census = Census(parts)
-        self.presence = Presence(job_list, parts.store)
+        self.monitor = Monitor(assembly.database, assembly.store, is_prepared)
+        self.queue_counter = QueueCounter(assembly)
+        self.registration = Registration(job_list, assembly.store)
         self._recorded_as_failing: Collection[str] = frozenset()
         self._paused: set[str] = set()
         self._was_read = False
@@ -46,7 +46,7 @@ class DatabaseWatch(Listener):
         """Call it once our tables are there."""
         self._timetable.begin(Task(name=_RECORD_DAEMON, work=self._record_daemon))
         if self._job_list.config.settings.metrics_address:  # nothing else shows the counts
-            self._timetable.begin(Task(name=_COUNT_URLS, work=self.census.count))
+            self._timetable.begin(Task(name=_COUNT_URLS, work=self.queue_counter.count))
         self._timetable.wake(_READ_STATE)
 
     def finished(self, result: RunResult, added: Counts) -> None:
@@ -61,7 +61,7 @@ class DatabaseWatch(Listener):
         if not is_read:
             return 1
         overview, by_name = self.monitor.overview, {job.name: job for job in jobs}
-        self.presence.compare_with(overview.daemons)
+        self.registration.compare_with(overview.daemons)
         for name, failure in self._own_runs.failed.items():
             if name not in by_name or is_cured(by_name[name], failure, overview):
                 self._own_runs.forget(failure)
@@ -81,7 +81,7 @@ class DatabaseWatch(Listener):
 
     def _record_daemon(self) -> float:
         before, self._recorded_as_failing = self._recorded_as_failing, self._failing_commands()
-        again = self.presence.record(self._recorded_as_failing)
+        again = self.registration.record(self._recorded_as_failing)
         if before != self._recorded_as_failing:
             self._timetable.wake(_READ_STATE)
         return again

@@ -20,12 +20,12 @@ log = structlog.get_logger()
 class JobList:
     """Its attributes are replaced whole, so any thread may read them."""
 
-    def __init__(self, config: Config, parts: Assembly) -> None:
-        self.config, self._parts = config, parts
+    def __init__(self, config: Config, assembly: Assembly) -> None:
+        self.config, self._assembly = config, assembly
         self.jobs: Sequence[Job] = ()
         self.command_names: frozenset[str] = frozenset()  # also of lines that have gone, whose runs may yet end
         self.scheduled_since: dict[str, datetime] = {}  # when each job got its schedule in this process
-        self._replace(all_jobs(config, parts))
+        self._replace(all_jobs(config, assembly))
 
     def reload(self) -> list[tuple[str, int]]:
         """Returns what was reloaded, and how many jobs it has. After a wrong edit that is nothing.
@@ -42,7 +42,7 @@ class JobList:
         known = {(job.name, job.fingerprint) for job in database_jobs(self.jobs)}
         try:
             config = self.config.reloaded()
-            jobs = all_jobs(config, self._parts)
+            jobs = all_jobs(config, self._assembly)
             preflight([job for job in database_jobs(jobs) if (job.name, job.fingerprint) not in known])
         except RecrawlError as error:
             if error.code in (*PASSING, TooSlow.code):

@@ -1,5 +1,9 @@
 """Whether the daemon itself works, for /healthz, systemd's watchdog and the heartbeat."""
 
+import os
+import socket
+from contextlib import suppress
+
 import structlog
 
 from jobs.db.liveness import Liveness
@@ -11,6 +15,19 @@ _REMEDY = (
     "It has made no progress for longer than its time-outs allow. Restart recrawl. "
     "If it happens again, look for a file or a mount that blocks whoever reads it."
 )
+
+
+def notify_systemd(message: str) -> None:
+    """sd_notify(3), which is one datagram."""
+    if path := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.sendto(message.encode(), socket.MSG_DONTWAIT, "\0" + path[1:] if path.startswith("@") else path)
+
+
+def tick_seconds() -> float:
+    """A second, or less if the watchdog is that strict."""
+    microseconds = os.environ.get("WATCHDOG_USEC", "")
+    return min(1, max(0.05, int(microseconds) / 3e6)) if microseconds.isdecimal() else 1
 
 
 class SelfCheck:

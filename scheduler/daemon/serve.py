@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 
 import structlog
@@ -14,26 +15,27 @@ from config.loading import Config
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import database_jobs
-from jobs.command import KILL_AFTER, CommandJob
+from jobs.commands.history import CommandHistory
+from jobs.commands.job import KILL_AFTER, CommandJob
 from jobs.errors import DatabaseError
 from jobs.run.job import DatabaseJob
-from jobs.run.listener import Listeners
+from jobs.run.listener import Listener, Listeners
 from jobs.run.overview import Overview
 from jobs.state.leases import instance_name
-from scheduler import logs, signals
-from scheduler.command_history import CommandHistory
-from scheduler.daemon import reporting, systemd
+from scheduler import signals
+from scheduler.daemon import reporting
 from scheduler.daemon.command_jobs import CommandJobs, CommandRecorder
-from scheduler.daemon.counters import Counters
 from scheduler.daemon.database_jobs import DatabaseJobs
 from scheduler.daemon.database_watch import DatabaseWatch
-from scheduler.daemon.gauges import Gauges
-from scheduler.daemon.http import serve_http
 from scheduler.daemon.job_list import JobList
-from scheduler.daemon.own_runs import OwnRuns
-from scheduler.daemon.self_check import SelfCheck
+from scheduler.daemon.self_check import SelfCheck, notify_systemd, tick_seconds
 from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
 from scheduler.notify.situation import Situation
+from scheduler.observe import logs
+from scheduler.observe.counters import Counters
+from scheduler.observe.gauges import Gauges, Readings
+from scheduler.observe.http import serve_http
+from scheduler.observe.own_runs import OwnRuns
 
 log = structlog.get_logger()
 
@@ -47,44 +49,50 @@ class Daemon:
     def __init__(self, config: Config) -> None:
         self._settings = settings = config.settings
         self.stop, self._reload_asked, is_prepared = threading.Event(), threading.Event(), threading.Event()
-        self._parts = parts = Assembly(settings)
-        self._timetable = timetable = Timetable(parts.liveness, self.stop)
-        self._self_check = SelfCheck(timetable, parts.liveness)
-        self._job_list = job_list = JobList(config, parts)
+        self._assembly = assembly = Assembly(settings)
+        self._timetable = timetable = Timetable(assembly.liveness, self.stop)
+        self._self_check = SelfCheck(timetable, assembly.liveness)
+        self._job_list = job_list = JobList(config, assembly)
         self._scheduled: set[str] = set()
         self._is_reload_put_off = False
         self._own_runs = own_runs = OwnRuns()
 
         self._watch = watch = (
-            DatabaseWatch(parts, timetable=timetable, job_list=job_list, own_runs=own_runs, is_prepared=is_prepared)
+            DatabaseWatch(assembly, timetable=timetable, job_list=job_list, own_runs=own_runs, is_prepared=is_prepared)
             if settings.has_database
             else None
         )
         self._recorder = CommandRecorder(
-            CommandHistory(parts.store, settings.history_limit), job_list, is_prepared, lambda: timetable.wake(_RECORD)
+            CommandHistory(assembly.store, settings.history_limit),
+            job_list,
+            is_prepared,
+            lambda: timetable.wake(_RECORD),
         )
         self._reporting = reporting.Reporting(
-            settings, parts.store, timetable, self._situation, self._self_check.is_alive
+            settings, assembly.store, timetable, self._situation, self._self_check.is_alive
         )
 
         self._registry = CollectorRegistry()
         self._counters = Counters(self._registry)
-        self._registry.register(Gauges(job_list, own_runs, watch))
+        self._registry.register(Gauges(self._readings, own_runs))
         ProcessCollector(registry=self._registry)
 
         # In this order, a run that the log shows is already in the metrics.
-        listener = Listeners(own_runs, self._counters, logs.RunLog(), *((self._recorder, watch) if watch else ()))
-        self._database_jobs = DatabaseJobs(parts, listener, self.stop, is_prepared)
+        listeners: list[Listener] = [own_runs, self._counters, logs.RunLog()]
+        if watch:
+            listeners += [self._recorder, watch]
+        listener = Listeners(*listeners)
+        self._database_jobs = DatabaseJobs(assembly, listener, self.stop, is_prepared)
         self._commands = CommandJobs(listener, watch.monitor.is_paused if watch else lambda _: False, self.stop)
 
     def serve(self) -> None:
         self._start()
-        tick = systemd.tick_seconds()
+        tick = tick_seconds()
         while not self.stop.is_set():
             self._timetable.tick()
             self._self_check.log_changes()
             if self._self_check.is_alive():
-                systemd.notify("WATCHDOG=1")
+                notify_systemd("WATCHDOG=1")
             self.stop.wait(tick)
         self._shut_down()
         if self._database_jobs.fatal:
@@ -93,7 +101,7 @@ class Daemon:
     def _start(self) -> None:
         settings, timetable = self._settings, self._timetable
         if self._watch:
-            self._parts.check_database_kind()
+            self._assembly.check_database_kind()
         if not (settings.has_queue_jobs or settings.crontab or settings.sql_jobs):
             log.warning("nothing is scheduled", detail="RECRAWL_RESET_SCHEDULE is off, and there is no other job.")
         signals.listen(self._on_signal, reloads=True)
@@ -116,7 +124,7 @@ class Daemon:
             timetable.begin(Task(name=_PREPARE, work=self._prepare))
             self._database_jobs.has_tried.wait(_READY_WITHIN)
         if not self.stop.is_set():
-            systemd.notify("READY=1")
+            notify_systemd("READY=1")
             for name in at_start:
                 timetable.wake(name)
 
@@ -130,17 +138,32 @@ class Daemon:
     def _is_ready(self) -> bool:
         return not self._watch or bool(self._watch.monitor.is_up)
 
+    def _readings(self) -> Readings:
+        readings = Readings(jobs=self._job_list.jobs, scheduled_since=self._job_list.scheduled_since)
+        if not (watch := self._watch):
+            return readings
+        return replace(
+            readings,
+            overview=watch.monitor.overview,
+            queue=watch.queue_counter.counts,
+            database_is_up=watch.monitor.is_up,
+            has_settings_conflict=watch.registration.has_conflict,
+        )
+
     def _situation(self) -> Situation:
         watch, trouble = self._watch, None
         if watch:
-            trouble = watch.monitor.trouble or watch.presence.trouble or self._database_jobs.unprepared_because
+            trouble = watch.monitor.trouble or watch.registration.trouble or self._database_jobs.unprepared_because
         return Situation(
             instance=instance_name(),
             jobs=self._job_list.jobs,
             overview=watch.monitor.overview if watch else Overview(),
             failed_here=self._own_runs.failed,
             succeeded_here=self._own_runs.succeeded,
-            is_shared=watch is not None and watch.monitor.has_overview and watch.presence.is_recorded and not trouble,
+            is_shared=watch is not None
+            and watch.monitor.has_overview
+            and watch.registration.is_recorded
+            and not trouble,
             database_trouble=trouble,
         )
 
@@ -190,7 +213,7 @@ class Daemon:
         return None
 
     def _shut_down(self) -> None:
-        systemd.notify("STOPPING=1")
+        notify_systemd("STOPPING=1")
         self._timetable.stop()
         began = time.monotonic()
 
@@ -212,5 +235,5 @@ class Daemon:
         with suppress(RecrawlError):  # our row then runs out by itself
             self._reporting.finish()
             if self._watch:
-                self._watch.presence.record_stop()
-        self._parts.close()
+                self._watch.registration.record_stop()
+        self._assembly.close()

@@ -11,8 +11,8 @@ from config.settings import Settings
 from config.times import format_instant
 from jobs.state.leases import instance_name
 from jobs.state.notices import Notice
-from scheduler.logs import printable
-from scheduler.notify.situation import DATABASE, Calm, Trouble
+from scheduler.notify.situation import DATABASE, AllClear, Trouble
+from scheduler.observe.logs import printable
 
 _LONGEST_LINE = 300  # characters of a line of output
 _MOST_IN_A_DIGEST = 30
@@ -49,10 +49,10 @@ class Origin:
         return str(format_instant(moment, self.zone))
 
 
-def about(subject: str, finding: Trouble | Calm, notice: Notice, origin: Origin) -> Message:
+def about(subject: str, finding: Trouble | AllClear, notice: Notice, origin: Origin) -> Message:
     what, job = (subject, []) if subject == DATABASE else (f"job {subject}", [f"Job: {subject}"])
     began = f"Began: {origin.time(notice.since)}"
-    if isinstance(finding, Calm):
+    if isinstance(finding, AllClear):
         state = "has been paused" if finding.is_paused else "works again"
         lines = [f"The trouble is over: {what} {state}.", "", *job, *origin.lines(), began]
         return _message(origin, f"{what} {state}", [*lines, f"Ended: {origin.time(notice.told_at)}"], "success")

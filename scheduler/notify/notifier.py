@@ -15,11 +15,11 @@ from scheduler.notify import messages, rules
 from scheduler.notify.messages import Message, Origin
 from scheduler.notify.notice_book import NoticeBook
 from scheduler.notify.outbox import Outbox
-from scheduler.notify.situation import DATABASE, Calm, Situation, Trouble, assess
+from scheduler.notify.situation import DATABASE, AllClear, Situation, Trouble, assess
 
 log = structlog.get_logger()
 
-_WHILE_CALM = 60  # seconds
+_WHILE_ALL_IS_CLEAR = 60  # seconds
 _MOST_AT_ONCE = 5  # more messages than this become one digest
 
 
@@ -57,10 +57,10 @@ class Notifier:
         with self._looking:
             self._book.store_deliveries()
 
-    def _has_nothing_to_do(self, findings: Mapping[str, Trouble | Calm]) -> bool:
+    def _has_nothing_to_do(self, findings: Mapping[str, Trouble | AllClear]) -> bool:
         """While all is calm, the notices are read only now and then, for what a dead replica has left undone."""
-        is_calm = all(isinstance(finding, Calm) for finding in findings.values())
-        return is_calm and self._book.is_settled and time.monotonic() < self._read_again_at
+        is_all_clear = all(isinstance(finding, AllClear) for finding in findings.values())
+        return is_all_clear and self._book.is_settled and time.monotonic() < self._read_again_at
 
     def _synchronise(self, now: datetime) -> Collection[str] | None:
         """The daemons that are alive, or None if our tables cannot be read."""
@@ -70,7 +70,7 @@ class Notifier:
         except RecrawlError as error:
             log.debug("notices not read", error=str(error))
             return None
-        self._read_again_at = time.monotonic() + _WHILE_CALM
+        self._read_again_at = time.monotonic() + _WHILE_ALL_IS_CLEAR
         for subject, notice in self._book.notices.items():
             # Our own view may be a few seconds behind that of the replica which said that it is over.
             if notice.kind == "over" and (subject not in before or before[subject].serial != notice.serial):
@@ -78,7 +78,11 @@ class Notifier:
         return senders
 
     def _news(
-        self, findings: Mapping[str, Trouble | Calm], senders: Collection[str] | None, is_shared: bool, now: datetime
+        self,
+        findings: Mapping[str, Trouble | AllClear],
+        senders: Collection[str] | None,
+        is_shared: bool,
+        now: datetime,
     ) -> list[_News]:
         book, news = self._book, []
         if is_shared and senders is None:  # it has failed just now, and the next situation will say whether that lasts
@@ -86,7 +90,7 @@ class Notifier:
         for subject, finding in findings.items():
             last, seen_since = book.notices.get(subject), self._seen_since.get(subject, now)
             # Cut off from the others, we cannot know whether their trouble is over, or whether they are alive.
-            if senders is None and isinstance(finding, Calm) and subject not in book.unshared:
+            if senders is None and isinstance(finding, AllClear) and subject not in book.unshared:
                 continue
             alive = [last.sender] if senders is None and last and last.sender else senders or ()
             grace_began = rules.grace_begins(subject, self._seen_since, now)

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from jobs.run.health import OVERDUE_AT_WORK_AFTER
 from jobs.state.notices import Kind, Notice
-from scheduler.notify.situation import DATABASE, Calm, Trouble
+from scheduler.notify.situation import DATABASE, AllClear, Trouble
 
 # Just over a minute, so that the sixth retry, or the next run of a line that runs every minute, can cure it first.
 GRACE = timedelta(seconds=65)
@@ -14,7 +14,7 @@ TOGETHER_WITHIN = timedelta(seconds=15)
 
 
 def first_seen(
-    before: Mapping[str, datetime], findings: Mapping[str, Trouble | Calm], now: datetime
+    before: Mapping[str, datetime], findings: Mapping[str, Trouble | AllClear], now: datetime
 ) -> dict[str, datetime]:
     """Since when each trouble has been seen without a break. The clock may have been put back."""
     troubled = (subject for subject, finding in findings.items() if isinstance(finding, Trouble))
@@ -32,11 +32,11 @@ def grace_begins(subject: str, seen_since: Mapping[str, datetime], now: datetime
 
 
 def due(
-    finding: Trouble | Calm, last: Notice | None, *, seen_since: datetime, senders: Collection[str], now: datetime
+    finding: Trouble | AllClear, last: Notice | None, *, seen_since: datetime, senders: Collection[str], now: datetime
 ) -> Kind | None:
     """The message to send about one subject, if any. A notice is lost if its sender is not among the live `senders`."""
     is_lost = last is not None and last.sender is not None and last.sender not in senders
-    if isinstance(finding, Calm):
+    if isinstance(finding, AllClear):
         if last is None:
             return None
         if last.kind == "over":

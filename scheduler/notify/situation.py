@@ -37,14 +37,14 @@ class Trouble:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calm:
+class AllClear:
     """No trouble is seen. That alone does not end one: the next try may simply be under way."""
 
     worked_at: datetime | None = None
     is_paused: bool = False
 
 
-def assess(situation: Situation, now: datetime) -> dict[str, Trouble | Calm]:
+def assess(situation: Situation, now: datetime) -> dict[str, Trouble | AllClear]:
     """By subject. While the database is down, that is the one trouble of all the jobs that need it."""
     jobs, overview = situation.jobs, situation.overview
     jobs = [
@@ -54,18 +54,18 @@ def assess(situation: Situation, now: datetime) -> dict[str, Trouble | Calm]:
         overview = Overview(jobs=overview.jobs)  # the pauses still hold, but the rest is out of date
     problems = {problem.job: problem for problem in find_problems(jobs, overview, now, situation.failed_here)}
 
-    findings: dict[str, Trouble | Calm] = {}
+    findings: dict[str, Trouble | AllClear] = {}
     if situation.database_trouble:
         findings[DATABASE] = Trouble(kind="down", message=situation.database_trouble)
     elif situation.is_shared:
-        findings[DATABASE] = Calm(worked_at=now)
+        findings[DATABASE] = AllClear(worked_at=now)
     for job in jobs:
         if problem := problems.get(job.name):
             findings[job.name] = _trouble(job, problem, situation)
             continue
         stored = overview.jobs.get(job.name, JobState())
         successes = filter(None, (stored.last_success_at, situation.succeeded_here.get(job.name)))
-        findings[job.name] = Calm(worked_at=max(successes, default=None), is_paused=stored.is_paused(now))
+        findings[job.name] = AllClear(worked_at=max(successes, default=None), is_paused=stored.is_paused(now))
     return findings
 
 

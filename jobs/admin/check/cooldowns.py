@@ -11,10 +11,10 @@ from config.times import format_duration
 from config.wording import counted
 from jobs.admin.check.catalogue import column_names, table_names
 from jobs.assembly import Assembly
-from jobs.crawl.cooldowns import CooldownTable
-from jobs.crawl.hosts import covering
-from jobs.crawl.urls import UrlTable
 from jobs.db.table import as_text
+from jobs.queue.tables.cooldowns import CooldownTable
+from jobs.queue.tables.hosts import covering
+from jobs.queue.tables.urls import UrlTable
 from jobs.result import Finding
 
 _LIKE_A_LIST = re.compile(r"(?i)cool|block|ban|throttl|limit|backoff")
@@ -22,21 +22,21 @@ _LIKE_A_HOST = re.compile(r"(?i)domain|host")
 _LIKE_AN_END = re.compile(r"(?i)until|expir|cool|retry|block|ban|end")
 
 
-def findings(parts: Assembly, now: datetime) -> Iterator[Finding]:
-    if not parts.settings.cooldown_enabled:
-        yield from _lookalikes(parts)
+def findings(assembly: Assembly, now: datetime) -> Iterator[Finding]:
+    if not assembly.settings.cooldown_enabled:
+        yield from _lookalikes(assembly)
         return
     try:
-        parts.cooldowns()
+        assembly.cooldowns()
     except RecrawlError as error:
         yield Finding("error", "cooldowns", str(error), error)
-        yield from _lookalikes(parts)
+        yield from _lookalikes(assembly)
     else:
-        yield from _of_the_list(parts, now)
+        yield from _of_the_list(assembly, now)
 
 
-def _of_the_list(parts: Assembly, now: datetime) -> Iterator[Finding]:
-    cooldowns = parts.cooldowns()
+def _of_the_list(assembly: Assembly, now: datetime) -> Iterator[Finding]:
+    cooldowns = assembly.cooldowns()
     cooldowns.verify()
     cooldowns.verify_requeue()
     yield from (Finding("warning", "cooldowns", doubt) for doubt in cooldowns.doubts())
@@ -56,7 +56,7 @@ def _of_the_list(parts: Assembly, now: datetime) -> Iterator[Finding]:
     if cooldowns.hazard:
         yield Finding("warning", "hazard", cooldowns.hazard)
     cooldowns.verify_grants()
-    if strays := _matching_no_url(parts.urls(), cooldowns, now):
+    if strays := _matching_no_url(assembly.urls(), cooldowns, now):
         advice = "An entry must be a whole host name."
         if not cooldowns.subdomains:
             advice += " For parent domains, set RECRAWL_COOLDOWN_SUBDOMAINS=true."
@@ -70,21 +70,20 @@ def _of_the_list(parts: Assembly, now: datetime) -> Iterator[Finding]:
 def _matching_no_url(urls: UrlTable, cooldowns: CooldownTable, now: datetime) -> list[str]:
     entries = [entry for entry in cooldowns.read(cooldowns.time.may_end_after(now), with_keys=False) if entry.end > now]
     unmatched = {entry.host for entry in entries if entry.host}
-    for page in urls.pages_of_every_row() if unmatched else ():
-        for host in set(page.hosts):
-            unmatched.difference_update(covering(host, cooldowns.subdomains) if host else ())
-        if not unmatched:
-            break
+    pages = urls.pages_of_every_row()
+    while unmatched and (page := next(pages, None)):
+        for host in filter(None, set(page.hosts)):
+            unmatched.difference_update(covering(host, cooldowns.subdomains))
     return sorted({as_text(entry.stored_host) for entry in entries if entry.host is None or entry.host in unmatched})
 
 
-def _lookalikes(parts: Assembly) -> Iterator[Finding]:
+def _lookalikes(assembly: Assembly) -> Iterator[Finding]:
     """Tables that may be the crawler's cooldown list."""
-    schema = parts.database.url.schema
-    for table in table_names(parts.database, schema):
+    schema = assembly.database.url.schema
+    for table in table_names(assembly.database, schema):
         if not (_LIKE_A_LIST.search(table) or _LIKE_A_HOST.search(table)):
             continue
-        columns = column_names(parts.database, schema, table)
+        columns = column_names(assembly.database, schema, table)
         host = next(filter(_LIKE_A_HOST.search, columns), None)
         end = next(filter(_LIKE_AN_END.search, sorted(columns, key=lambda name: "until" not in name.lower())), None)
         if host and end:

@@ -1,31 +1,34 @@
-"""The connection, our own tables and the throttles."""
+"""The connection, our own tables, the throttles, and whether the daemons agree with each other and with us."""
 
 from collections.abc import Iterator
 
-from jobs.admin.queue_state import readable_state
+from config.loading import Config
+from jobs.admin.drift import REMEDY, describe, find_drift, read_daemons
 from jobs.assembly import Assembly
-from jobs.errors import ReadOnly, StateError
+from jobs.errors import MappingError, ReadOnly, StateError
 from jobs.result import Finding
+from jobs.run.settings_drift import CONFLICT_REMEDY, conflicts
+from jobs.state.daemons import DaemonRecord
 from jobs.state.migrate import REMEDIES, REVISIONS, stored_revision, verify_grants
 
 
-def connection_findings(parts: Assembly) -> Iterator[Finding]:
-    with parts.database.connect() as conn:
+def connection_findings(assembly: Assembly) -> Iterator[Finding]:
+    with assembly.database.connect() as conn:
         version = ".".join(map(str, conn.dialect.server_version_info or ()))
-        yield Finding("ok", "connection", f"{parts.database.url} answers (version {version}).")
-        if parts.database.dialect.is_read_only(conn):
+        yield Finding("ok", "connection", f"{assembly.database.url} answers (version {version}).")
+        if assembly.database.dialect.is_read_only(conn):
             yield Finding("warning", "connection", f"The database is read-only. {ReadOnly.remedy}")
 
 
-def state_findings(parts: Assembly) -> Iterator[Finding]:
-    if not parts.settings.state_enabled:
+def state_findings(assembly: Assembly) -> Iterator[Finding]:
+    if not assembly.settings.state_enabled:
         yield Finding("ok", "state", "Off: run one replica only. There is no history or catch-up.")
-    elif (revision := stored_revision(parts.database, parts.store.schema)) == REVISIONS[-1]:
-        verify_grants(readable_state(parts))
+    elif (revision := stored_revision(assembly.database, assembly.store.schema)) == REVISIONS[-1]:
+        verify_grants(assembly.readable_state())
         yield Finding("ok", "state", f"The recrawl_* tables are at version {REVISIONS[-1]}.")
     else:
-        with parts.database.connect() as conn:
-            if not parts.database.dialect.can_create_tables(conn, parts.store.schema):
+        with assembly.database.connect() as conn:
+            if not assembly.database.dialect.can_create_tables(conn, assembly.store.schema):
                 raise StateError(f"This account may not create or use the recrawl_* tables. {REMEDIES}")
         if revision:
             due = f"The recrawl_* tables are at version {revision}, so a migration to {REVISIONS[-1]} is due."
@@ -36,6 +39,27 @@ def state_findings(parts: Assembly) -> Iterator[Finding]:
             yield Finding("ok", "state", "The first `serve` or `run` will create the recrawl_* tables.")
 
 
-def throttle_findings(parts: Assembly) -> Iterator[Finding]:
-    if obstacle := parts.throttles.obstacle():
+def throttle_findings(assembly: Assembly) -> Iterator[Finding]:
+    if obstacle := assembly.throttles.obstacle():
         yield Finding("warning", "throttle", f"A run would wait now: {obstacle.detail}")
+
+
+def daemon_findings(config: Config, assembly: Assembly) -> Iterator[Finding]:
+    if not (daemons := read_daemons(assembly)):
+        return
+    yield Finding("ok", "daemons", f"Alive: {', '.join(daemon.instance for daemon in daemons)}.")
+    for drift in find_drift(config, daemons):
+        advice = REMEDY
+        if conflicts(config.public_settings(), drift.daemon.settings):
+            advice += f" Do not start a second daemon with these. {CONFLICT_REMEDY}"
+        yield Finding("warning", "daemons", f"{drift} {advice}")
+    if conflict := next(_conflicts(daemons), None):
+        yield Finding("error", "daemons", conflict, MappingError(conflict))
+
+
+def _conflicts(daemons: list[DaemonRecord]) -> Iterator[str]:
+    for position, first in enumerate(daemons):
+        for second in daemons[position + 1 :]:
+            if differing := conflicts(first.settings, second.settings):
+                how = "; ".join(describe(differing, f"on {first.instance}", f"on {second.instance}"))
+                yield f"Two daemons are in conflict: {how}. {CONFLICT_REMEDY}"

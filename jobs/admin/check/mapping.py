@@ -7,23 +7,23 @@ import sqlalchemy as sa
 from jobs.admin.check.catalogue import list_values, sample_values
 from jobs.admin.url_counts import count_urls
 from jobs.assembly import Assembly
-from jobs.crawl.urls import UrlTable
 from jobs.errors import MappingError
+from jobs.queue.tables.urls import UrlTable
 from jobs.result import Finding
 
 
-def findings(parts: Assembly) -> Iterator[Finding]:
-    if not parts.settings.has_queue_jobs:
+def findings(assembly: Assembly) -> Iterator[Finding]:
+    if not assembly.settings.has_queue_jobs:
         try:
-            parts.urls()
+            assembly.urls()
         except MappingError:
             yield Finding("ok", "mapping", "The reset is off, so no URL table is needed.")
-            with parts.database.connect() as conn:  # they concern SQL jobs too
-                hazards = list(parts.database.dialect.hazards(conn, status_is_indexed=False))
+            with assembly.database.connect() as conn:  # they concern SQL jobs too
+                hazards = list(assembly.database.dialect.hazards(conn, status_is_indexed=False))
             yield from (Finding("warning", "hazard", hazard) for hazard in hazards)
             return
-    urls = parts.releaser.verified_urls()
-    yield from _statuses(urls, has_filter=bool(parts.settings.urls_where))
+    urls = assembly.releaser.verified_urls()
+    yield from _statuses(urls, has_filter=bool(assembly.settings.urls_where))
     if urls.usable_key:
         yield Finding("ok", "key", f"Batches go through the table in the order of ({', '.join(urls.key.names)}).")
     else:

@@ -1,4 +1,4 @@
-"""Add the jobs' definitions, keep a run's optional counts as JSON, and put a step in front of each cursor.
+"""Add the jobs' definitions, keep a run's counts and a host's state as JSON, and put a step in front of each cursor.
 
 The account may lack ALTER and DROP, so the old columns and tables stay. Each statement is safe to repeat.
 """
@@ -11,7 +11,19 @@ revision = "0005"
 down_revision = "0004"
 
 LONG_TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql")
-COUNTS = ("held_parked", "held_cooldown", "held_backoff", "held_host_limit", "urls_unparsed", "cooldowns_expired")
+HELD = ("held_parked", "held_cooldown", "held_backoff", "held_host_limit")
+COUNTS = ("urls_unparsed", "cooldowns_expired")
+HOST_FIELDS = (
+    "finished",
+    "failed_again",
+    "released_at",
+    "answered_at",
+    "earned",
+    "failed_rounds",
+    "pending_rounds",
+    "down_since",
+    "back_at",
+)
 OUTCOMES = ("finished", "failed_again", "pending")
 BROKE_OFF = '[[],null,"broke off"]'  # the position of a statement that failed halfway, and must not be repeated
 
@@ -31,19 +43,31 @@ def upgrade() -> None:
         sa.Column("run_id", sa.BigInteger, primary_key=True, autoincrement=False),
         sa.Column("facts", LONG_TEXT, nullable=False),
     )
+    _create(
+        "recrawl_host_states",
+        sa.Column("host_id", sa.BigInteger, autoincrement=False),
+        sa.Column("host", sa.String(253), nullable=False),
+        sa.Column("state", sa.Text, nullable=False),
+        sa.Column("released_at", sa.BigInteger, nullable=False),
+        sa.Column("is_down", sa.SmallInteger, nullable=False),
+        sa.PrimaryKeyConstraint("queue", "host_id"),
+    )
     _copy_facts()
+    _copy_hosts()
     _add_steps_to_positions()
 
 
 def _copy_facts() -> None:
-    runs = _table("recrawl_runs", "queue", "id", "position", *COUNTS)
+    runs = _table("recrawl_runs", "queue", "id", "position", *HELD, *COUNTS)
     details = _table("recrawl_run_details", "run_id", "fingerprint", "rows_failed", "held_probing", *OUTCOMES)
     facts = _table("recrawl_run_facts", "queue", "run_id", "facts")
+    held = {name.removeprefix("held_"): _number(runs.c[name]) for name in HELD}
     json = _object(
         version=sa.literal("1"),
         fingerprint=sa.func.coalesce(sa.literal('"') + details.c.fingerprint + '"', "null", type_=sa.Text),
         counts=_object(
-            held_probing=_number(details.c.held_probing), **{name: _number(runs.c[name]) for name in COUNTS}
+            held=_object(probing=_number(details.c.held_probing), **held),
+            **{name: _number(runs.c[name]) for name in COUNTS},
         ),
         outcomes=_object(**{name: _number(details.c[name]) for name in OUTCOMES}),
         rows_failed=_number(details.c.rows_failed),
@@ -54,6 +78,19 @@ def _copy_facts() -> None:
     is_new = ~sa.exists().where(copied.c.run_id == runs.c.id)
     op.execute(facts.insert().from_select(["queue", "run_id", "facts"], rows.where(is_new)))
     op.execute(details.delete())
+
+
+def _copy_hosts() -> None:
+    old = _table("recrawl_hosts", "queue", "host_id", "host", *HOST_FIELDS)
+    new = _table("recrawl_host_states", "queue", "host_id", "host", "state", "released_at", "is_down")
+    json = _object(version=sa.literal("1"), **{name: _number(old.c[name]) for name in HOST_FIELDS})
+    zero, one = sa.literal_column("0", sa.Integer), sa.literal_column("1", sa.Integer)
+    is_down = sa.case((old.c.failed_rounds > zero, one), else_=zero)
+    rows = sa.select(old.c.queue, old.c.host_id, old.c.host, json, old.c.released_at, is_down)
+    copied = new.alias("copied")
+    is_new = ~sa.exists().where(copied.c.queue == old.c.queue, copied.c.host_id == old.c.host_id)
+    op.execute(new.insert().from_select(list(new.c.keys()), rows.where(is_new)))
+    op.execute(old.delete())
 
 
 def _add_steps_to_positions() -> None:

@@ -1,0 +1,1 @@
+"""Crontab jobs: shell commands that run on a schedule."""

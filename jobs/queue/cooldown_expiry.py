@@ -1,0 +1,140 @@
+"""The cooldown job: it removes the cooldowns that have ended, and may first release their hosts' URLs."""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
+from functools import partial
+
+import sqlalchemy as sa
+import structlog
+
+from config.settings import CooldownSettings
+from config.wording import counted
+from jobs.db.database import retry_on_lock
+from jobs.db.footprint import Footprint
+from jobs.db.key import load_keys
+from jobs.queue.releaser import Releaser, release_summary
+from jobs.queue.tables.cooldowns import CooldownTable, Entry
+from jobs.queue.tables.hosts import HostList
+from jobs.queue.tables.urls import UrlTable
+from jobs.result import Counts, Finding, Report, RunResult
+from jobs.run.context import RunContext
+from jobs.run.job import DatabaseJob
+from jobs.state.checkpoint import Progress
+from jobs.state.position import START
+from jobs.state.runs import RUNS
+from jobs.sweep.throttle import Throttle, Throttles
+
+log = structlog.get_logger()
+
+_EXPIRY_BATCH = 300
+_REST_PER_REQUEUE = 9  # times as long as it took, so that requeueing takes at most a tenth of the time
+
+
+class CooldownJob(DatabaseJob):
+    name = "cooldown"
+    has_own_lease = False
+
+    def __init__(
+        self,
+        settings: CooldownSettings,
+        open_cooldowns: Callable[[], CooldownTable],
+        releaser: Releaser,
+        throttles: Throttles,
+        trace: Callable[[], Footprint],
+    ) -> None:
+        self.schedule, self._requeues = settings.cooldown_schedule, settings.cooldown_requeue
+        self._open_cooldowns, self._releaser, self._throttles = open_cooldowns, releaser, throttles
+        self._trace = trace
+
+    def footprint(self) -> Footprint:
+        return self._trace()
+
+    def preflight(self) -> None:
+        cooldowns = self._open_cooldowns()
+        cooldowns.verify()
+        cooldowns.verify_requeue()
+        for doubt in cooldowns.doubts():
+            log.warning("check the settings", detail=doubt)
+
+    def findings(self, now: datetime) -> Iterator[Finding]:
+        if self._requeues:
+            yield _requeue_finding(self._releaser.open_urls())
+
+    def run(self, ctx: RunContext) -> Report:
+        """The URLs go first, so that a crash in between loses none."""
+        cooldowns, report = self._open_cooldowns(), Report()
+        # A resumed sweep has passed over the hosts that expired since the run began, so they are left to the next run.
+        expired = cooldowns.expired(ctx.checkpoint.run.result.started_at)
+        if self._requeues:
+            cooldowns.verify_requeue()
+            cooling = cooldowns.active(ctx.clock())
+            ended = ((entry.host, entry.end) for entry in expired if entry.host and entry.host not in cooling)
+            if (scope := HostList(ended, subdomains=cooldowns.subdomains)) or ctx.checkpoint.postponed:
+                if _is_resting(ctx):
+                    return report  # The cooldowns stay, and one later requeue serves them all.
+                # A status that matches nothing would expire the cooldowns and release no URL.
+                urls = self._releaser.verified_urls()
+                selection = self._releaser.selection(ctx, urls, self._releaser.stored_records(urls, scope), scope=scope)
+                report = self._releaser.release(ctx, urls, selection)
+                if report.rows_locked:
+                    expired = _with_no_url_waiting(ctx, urls, expired, subdomains=cooldowns.subdomains)
+        if expired and cooldowns.hazard:
+            log.warning("no usable key", job=ctx.job, detail=cooldowns.hazard)
+        throttle = Throttle(ctx, self._throttles)
+        for start in range(0, len(expired), _EXPIRY_BATCH):
+            throttle.wait()
+            retry_on_lock(partial(_expire, ctx, cooldowns, expired[start : start + _EXPIRY_BATCH]))
+        return report
+
+    def summary(self, result: RunResult) -> list[str]:
+        expired = (
+            f"{counted(result.counts.cooldowns_expired, 'cooldown')} {'would be ' if result.dry_run else ''}expired."
+        )
+        return [expired, *release_summary(result)]
+
+
+def _is_resting(ctx: RunContext) -> bool:
+    """Whether the last requeue was too recent for the time that it took. A manual or resumed run never rests."""
+    if not ctx.checkpoint.run.result.scheduled_at or ctx.checkpoint.position != START:
+        return False
+    state = ctx.checkpoint.state
+    runs = state.table(RUNS)
+    # Only a run that went through the URLs has a position. Further tries mostly wait for locks, which is no work.
+    requeues = state.ours(runs, ctx.job) & runs.c.position.is_not(None) & (runs.c.status == "success")
+    query = sa.select(runs.c.finished_at, runs.c.duration_seconds).where(requeues, runs.c.tries == 1)
+    with state.database.connect() as conn:
+        last = conn.execute(query.order_by(runs.c.id.desc()).limit(1)).first()
+    if last is None:
+        return False
+    since: timedelta = ctx.clock() - last.finished_at
+    return timedelta(0) <= since < timedelta(seconds=_REST_PER_REQUEUE * last.duration_seconds)
+
+
+def _with_no_url_waiting(ctx: RunContext, urls: UrlTable, expired: list[Entry], *, subdomains: bool) -> list[Entry]:
+    """A cooldown stays while one of its URLs is locked, because only its expiry brings a run back to that URL."""
+    waiting = {host for keys in ctx.checkpoint.postponed.values() for host in urls.read(load_keys(keys)).hosts if host}
+
+    def is_done(entry: Entry) -> bool:
+        covered = HostList([(entry.host, entry.end)], subdomains=subdomains)
+        return not any(host in covered for host in waiting)
+
+    return list(filter(is_done, expired))
+
+
+def _expire(ctx: RunContext, cooldowns: CooldownTable, entries: list[Entry]) -> None:
+    def write(conn: sa.Connection) -> Progress:
+        return Progress(counts=Counts(cooldowns_expired=cooldowns.expire(conn, entries)))
+
+    ctx.writer.commit(write, would=lambda: Progress(counts=Counts(cooldowns_expired=len(entries))))
+
+
+def _requeue_finding(urls: UrlTable) -> Finding:
+    if index := urls.host_index:
+        return Finding("ok", "requeue", f"A host's URLs are found through the index `{index.name}`.")
+    table = urls.table.name
+    cost = f"Each requeue goes through `{table}`, so ended cooldowns are gathered to take at most a tenth of the time."
+    if (host := urls.host_column) is None:
+        advice = "If the table has a host column, set RECRAWL_URLS_HOST_COLUMN to it and give it an index."
+    else:
+        advice = f"This index would help: CREATE INDEX {table}_by_host ON {table} ({host.name})"
+    return Finding("ok", "requeue", f"{cost} {advice}")

@@ -1,0 +1,134 @@
+"""`recrawl_attempts`: how often, and when last, each URL that is not finished has been released."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.db.dialect import Condition, Query
+from jobs.db.key import Key, KeyIndex, dump_keys, in_integers, load_keys
+from jobs.queue.ledger.bulk import LARGEST_ID, digest, id_pages, quoter, upsert
+from jobs.queue.policy.decision import Url
+from jobs.queue.tables.url_reader import UrlPage
+from jobs.state.tables import State, declare
+
+ATTEMPTS = declare(
+    "attempts",
+    key_id=sa.BigInteger,
+    key_text=sa.Text,
+    url_crc=sa.BigInteger,  # so that the attempts do not pass to another URL that reuses the key
+    attempts=sa.Integer,
+    released_at=sa.BigInteger,
+)
+
+
+_NEVER_RELEASED = (0, 0)
+
+
+class Attempt(NamedTuple):
+    url: Url  # as it was read
+    attempts: int  # this one included
+
+
+def never_released(page: UrlPage) -> list[Url]:
+    return _urls(page, repeat(_NEVER_RELEASED))
+
+
+def _urls(page: UrlPage, pasts: Iterable[tuple[int, int]]) -> list[Url]:
+    return [
+        Url(key, host.name if host else "", host.port if host else None, crc, attempts, released_at)
+        for key, host, crc, (attempts, released_at) in zip(*page, pasts, strict=False)
+    ]
+
+
+class Attempts:
+    def __init__(self, state: State, key: KeyIndex) -> None:
+        self._state, self._key, self._table = state, key, state.table(ATTEMPTS)
+        self._dialect, self._ours = state.database.dialect, state.ours(self._table)
+
+    def read(self, page: UrlPage) -> list[Url]:
+        """The page's URLs, each with its past."""
+        c, ids = self._table.c, self.ids(page.keys)
+        is_close_range = self._are_ids(page.keys) and ids[-1] - ids[0] < 20 * len(ids)
+        wanted = c.key_id.between(ids[0], ids[-1]) if is_close_range else in_integers(c.key_id, ids)
+        query = sa.select(c.key_id, c.url_crc, c.attempts, c.released_at).where(self._ours, wanted)
+        with self._state.database.connect() as conn:
+            rows = zip(*(map(int, column) for column in self._dialect.columns(conn, query)), strict=True)
+        pasts = {(key_id, crc): (attempts, released_at) for key_id, crc, attempts, released_at in rows}
+        return _urls(page, [pasts.get(url, _NEVER_RELEASED) for url in zip(ids, page.url_crcs, strict=True)])
+
+    def released_after(self, keys: Sequence[Key], moment: int) -> set[Key]:
+        c, ids = self._table.c, self.ids(keys)
+        later = set(self._integers(sa.select(c.key_id).where(self._among(ids), c.released_at > moment)))
+        return {key for key, key_id in zip(keys, ids, strict=True) if key_id in later}
+
+    def count(self) -> int:
+        with self._state.database.long_read() as conn:
+            return conn.execute(sa.select(sa.func.count()).where(self._ours)).scalar_one()
+
+    def write(self, conn: sa.Connection, rows: Sequence[Attempt], released_at: int) -> None:
+        """A URL that has a row already gets an UPDATE, which is cheaper on MySQL than an upsert.
+
+        If `revive` has deleted that row since it was read, the UPDATE does not bring it back.
+        """
+        keys_by_attempts: defaultdict[int, list[Key]] = defaultdict(list)
+        for url, attempts in rows:
+            if url.released_at:
+                keys_by_attempts[attempts].append(url.key)
+        for attempts, keys in keys_by_attempts.items():
+            update = self._table.update().where(self._among(self.ids(keys)))
+            conn.execute(update.values(attempts=attempts, released_at=released_at))
+        if new := [row for row in rows if not row.url.released_at]:
+            self._upsert(conn, new, released_at)
+
+    def pages(self, *, released_since: int | None = None) -> Iterator[dict[int, Key | None]]:
+        """Every remembered key by its id. It is None if it was stored before the URL table's key changed."""
+        c = self._table.c
+        wanted = self._ours if released_since is None else self._ours & (c.released_at >= released_since)
+        for ids in id_pages(self._state, c.key_id, wanted, self._key.longest_list):
+            texts = sa.select(c.key_id, c.key_text).where(wanted, c.key_id.between(ids[0], ids[-1]))
+            with self._state.database.connect() as conn:
+                written = conn.execute(texts.where(c.key_text.is_not(None))).all()
+            page: dict[int, Key | None] = (
+                dict(zip(ids, ids, strict=True)) if self._key.is_integer else dict.fromkeys(ids)
+            )
+            for key_id, text in written:
+                [key] = load_keys(text)
+                page[key_id] = key if self._key.fits(key) else None
+            yield page
+
+    def forget(self, conn: sa.Connection, ids: Sequence[int]) -> int:
+        return conn.execute(self._table.delete().where(self._among(ids))).rowcount
+
+    def known_ids(self, keys: Sequence[Key]) -> list[int]:
+        return self._integers(sa.select(self._table.c.key_id).where(self._among(self.ids(keys)))) if keys else []
+
+    def ids(self, keys: Sequence[Key]) -> Sequence[int]:
+        """An integer key is its own id. Any other gets a digest."""
+        if self._are_ids(keys):
+            return keys
+        return [key if self._are_ids([key]) else digest(dump_keys([key])) for key in keys]
+
+    def _upsert(self, conn: sa.Connection, rows: Sequence[Attempt], released_at: int) -> None:
+        keys, quote = [row.url.key for row in rows], quoter(conn)
+        texts = ["NULL"] * len(keys) if self._are_ids(keys) else [quote(dump_keys([key])) for key in keys]
+        values = (
+            f"{key_id:d},{text},{row.url.crc:d},{row.attempts:d},{released_at:d}"
+            for key_id, text, row in zip(self.ids(keys), texts, rows, strict=True)
+        )
+        upsert(self._state, conn, self._table, ("key_id", "key_text", "url_crc", "attempts", "released_at"), values)
+
+    def _integers(self, query: Query) -> list[int]:
+        with self._state.database.connect() as conn:
+            return self._dialect.integers(conn, query)
+
+    def _among(self, ids: Sequence[int]) -> Condition:
+        # The BETWEEN changes no result. Until PostgreSQL has statistics for the table, it would otherwise read all of
+        # the queue's rows to find these few.
+        key_id = self._table.c.key_id
+        return self._ours & key_id.between(min(ids), max(ids)) & in_integers(key_id, ids)
+
+    def _are_ids(self, keys: Iterable[Key]) -> bool:
+        return self._key.is_integer and max(keys, default=0) <= LARGEST_ID

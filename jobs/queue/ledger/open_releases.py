@@ -1,0 +1,69 @@
+"""`recrawl_open_releases`: released URLs whose outcome is not known yet.
+
+Each batch appends one row in its own transaction. A later reset looks up just these URLs, so what it costs to learn
+the outcomes follows the number of releases, and not the size of the table.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.db.key import Key, dump_keys, load_keys
+from jobs.queue.ledger.bulk import id_pages
+from jobs.state.tables import State, declare
+
+OPEN_RELEASES = declare(
+    "open_releases",
+    id=sa.BigInteger,
+    run_id=sa.BigInteger,
+    released_at=sa.BigInteger,
+    key_list=sa.Text,
+    host_list=sa.Text,
+)
+_ROWS_PER_READ = 10
+
+
+class Release(NamedTuple):
+    """URLs that one batch released."""
+
+    run_id: int
+    released_at: int
+    keys: list[Key]
+    hosts: list[str]  # for each key; empty text if the URL has no readable host
+
+
+def add_release(state: State, conn: sa.Connection, release: Release) -> None:
+    table = state.table(OPEN_RELEASES)
+    state.insert(conn, table, run_id=release.run_id, released_at=release.released_at, **_lists(release))
+
+
+def read_releases(state: State) -> Iterator[tuple[int, Release]]:
+    """Each with the id of its row, oldest first."""
+    table = state.table(OPEN_RELEASES)
+    for ids in id_pages(state, table.c.id, state.ours(table), _ROWS_PER_READ):
+        with state.database.connect() as conn:
+            rows = conn.execute(table.select().where(table.c.id.in_(ids)).order_by(table.c.id)).all()
+        for row in rows:
+            yield row.id, Release(row.run_id, row.released_at, load_keys(row.key_list), json.loads(row.host_list))
+
+
+def latest_release_time(state: State) -> int:
+    table = state.table(OPEN_RELEASES)
+    with state.database.connect() as conn:
+        return conn.scalar(sa.select(sa.func.max(table.c.released_at)).where(state.ours(table))) or 0
+
+
+def shorten_releases(state: State, conn: sa.Connection, still_open: dict[int, Release]) -> None:
+    """Keep only the given URLs in each of these rows. A row that has none left is deleted."""
+    table = state.table(OPEN_RELEASES)
+    if closed := [row_id for row_id, release in still_open.items() if not release.keys]:
+        conn.execute(table.delete().where(table.c.id.in_(closed)))
+    for row_id, release in still_open.items():
+        if release.keys:
+            conn.execute(table.update().where(table.c.id == row_id).values(_lists(release)))
+
+
+def _lists(release: Release) -> dict[str, str]:
+    return {"key_list": dump_keys(release.keys), "host_list": json.dumps(release.hosts, separators=(",", ":"))}

@@ -1,0 +1,154 @@
+"""Putting skipped URLs back to pending, under whatever rules are in force. Both built-in jobs do it through here."""
+
+from collections import Counter
+from collections.abc import Callable
+from datetime import datetime
+from functools import partial
+
+import structlog
+
+from config.settings import RetrySettings, Settings
+from config.wording import counted
+from jobs.db.database import retry_on_lock
+from jobs.queue.judge import Cooling, Judge, RetryRecords
+from jobs.queue.ledger.attempts import Attempts
+from jobs.queue.ledger.bookkeeping import Bookkeeper
+from jobs.queue.ledger.host_releases import read_host_releases
+from jobs.queue.ledger.host_states import HostStates
+from jobs.queue.ledger.outcomes import observe
+from jobs.queue.policy.decision import Policy, by_reason
+from jobs.queue.selection import HostTally, Recorder, RetrySelection
+from jobs.queue.tables.cooldowns import CooldownTable
+from jobs.queue.tables.hosts import HostList
+from jobs.queue.tables.urls import UrlTable
+from jobs.result import Counts, Report, RunResult
+from jobs.run.context import RunContext
+from jobs.state.checkpoint import Progress
+from jobs.state.position import START, Position
+from jobs.state.store import StateStore
+from jobs.state.tables import to_ms
+from jobs.sweep.loop import cursor_on, sweep
+from jobs.sweep.throttle import Throttle, Throttles
+
+log = structlog.get_logger()
+
+
+class Releaser:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        open_urls: Callable[[], UrlTable],
+        open_cooldowns: Callable[[], CooldownTable] | None,
+        store: StateStore,
+        throttles: Throttles,
+    ) -> None:
+        """`open_cooldowns` is None while cooldowns are off."""
+        self.open_urls, self._open_cooldowns, self._store, self._throttles = open_urls, open_cooldowns, store, throttles
+        self.retry_settings: RetrySettings = settings
+        self.policy, self.covers_subdomains = Policy.of(settings), settings.cooldown_subdomains
+        self.tracks_retries = settings.tracks_retries
+
+    def verify_cooldowns(self) -> None:
+        if self._open_cooldowns:
+            self._open_cooldowns().verify()
+
+    def verified_urls(self) -> UrlTable:
+        """Refuse a mapping that does not fit the URL table, or that lacks what the rules in force need."""
+        urls = self.open_urls()
+        if self._open_cooldowns or self.tracks_retries:
+            urls.reader()
+        if self.tracks_retries:
+            urls.statuses.require_visited()
+        urls.verify()
+        return urls
+
+    def cooling(self, clock: Callable[[], datetime]) -> Cooling:
+        return Cooling(self._open_cooldowns() if self._open_cooldowns else None, clock)
+
+    def bookkeeper(self, ctx: RunContext, urls: UrlTable) -> Bookkeeper:
+        return Bookkeeper(ctx, self._throttles, urls, self.policy)
+
+    def stored_records(
+        self, urls: UrlTable, scope: HostList | None, *, is_vouched_for: bool = False
+    ) -> RetryRecords | None:
+        """None while retries are not tracked."""
+        if not self.tracks_retries:
+            return None
+        state = self._store.for_reading()
+        return RetryRecords(
+            attempts=Attempts(state, urls.key),
+            hosts=HostStates(state),
+            used_turns=read_host_releases(state, set if scope is None else scope.covered_names),
+            is_vouched_for=is_vouched_for,
+        )
+
+    def previewed_records(
+        self, urls: UrlTable, now: datetime, pause: Callable[[], None] = lambda: None
+    ) -> RetryRecords | None:
+        """The records as a reset would find them now, once it had noted the outcomes. Nothing is stored."""
+        if not self.tracks_retries:
+            return None
+        state, scratch = self._store.for_reading(), self._store.scratch()
+        hosts = HostStates(scratch, over=HostStates(state))
+        for observation in observe(urls, state, to_ms(now), pause):
+            changed = observation.changed_hosts(self.policy.hosts, hosts, to_ms(now))
+            scratch.database.write(partial(hosts.write, hosts=changed))
+        return RetryRecords(attempts=Attempts(state, urls.key), hosts=hosts, used_turns=Counter())
+
+    def selection(
+        self,
+        ctx: RunContext,
+        urls: UrlTable,
+        records: RetryRecords | None,
+        *,
+        scope: HostList | None,
+        tally: HostTally | None = None,
+    ) -> RetrySelection | None:
+        """None if every skipped URL is to be released, as by the cron line. `scope` limits it to some hosts."""
+        if not (self._open_cooldowns or records or scope is not None or tally):
+            return None
+        judge = Judge(urls, self.policy, self.cooling(ctx.clock), records, as_of=ctx.as_of, scope=scope)
+        state, run_id = ctx.checkpoint.state, ctx.checkpoint.run.id
+        recorder = Recorder(state, records.attempts, self.policy, run_id, judge.now) if records else None
+        return RetrySelection(urls, judge, recorder, tally)
+
+    def release(self, ctx: RunContext, urls: UrlTable, selection: RetrySelection | None) -> Report:
+        if selection is None and not urls.usable_key:
+            detail = f"One UPDATE locks all skipped rows at once. {urls.table.key_remedy}"
+            log.warning("no usable key", job=ctx.job, detail=detail)
+            return self._release_in_one_statement(ctx, urls)
+        report = sweep(ctx, self._throttles, urls.release, selection)
+        if self.tracks_retries:
+            self.bookkeeper(ctx, urls).note_own_releases()
+        if self.policy.hosts.probe_waits and report.rows_failed:
+            self.bookkeeper(ctx, urls).pass_over_refused()
+        return report
+
+    def _release_in_one_statement(self, ctx: RunContext, urls: UrlTable) -> Report:
+        def done(rows: int) -> Progress:
+            return Progress(counts=Counts(rows), position=Position(step=1))
+
+        def commit() -> None:
+            ctx.writer.commit_whole(
+                lambda conn: done(urls.release_all(conn)),
+                would=lambda: done(urls.count_matching()),
+                while_waiting=ctx.check_in,
+            )
+
+        if cursor_on(ctx, key_names=()) is None and ctx.checkpoint.position == START:
+            Throttle(ctx, self._throttles).wait()
+            retry_on_lock(commit, urls.database.timeout)
+        return Report()
+
+
+def release_summary(result: RunResult) -> list[str]:
+    counts, noted = result.counts, result.report.outcomes_noted
+    sentences = [f"{counted(counts.rows_affected, 'URL')} {'would be ' if result.dry_run else ''}put back to pending."]
+    if held := [f"{count} {reason}" for reason, count in by_reason(counts.held).items() if count]:
+        sentences.append(f"Held: {', '.join(held)}.")
+    if noted.finished or noted.failed_again:
+        sentences.append(f"Of earlier releases, {noted.finished} finished and {noted.failed_again} failed again.")
+    if counts.urls_unparsed:
+        sentences.append(f"No host rule holds {counted(counts.urls_unparsed, 'URL')} with no readable host.")
+    return sentences

@@ -1,0 +1,90 @@
+"""Reading URLs and their hosts. The memory that a page takes is bounded, however long its URLs are."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from jobs.db.dialect import Column, Condition, Value
+from jobs.db.key import Key, KeyIndex, is_binary
+from jobs.db.table import Table, as_text
+from jobs.queue.tables.hosts import Host, host_of_entry, host_of_url
+from jobs.sweep.pages import Page, Pager
+
+_LONGEST_IN_A_PAGE = 1000  # characters
+_LONG_URLS_AT_ONCE = 32
+
+
+class UrlPage(NamedTuple):
+    """Rows in key order."""
+
+    keys: list[Key]
+    hosts: list[Host | None]
+    url_crcs: list[int]  # 0 if the URL column is not read
+
+
+class UrlReader:
+    def __init__(self, table: Table, key: KeyIndex, *, url: Column | None, host: Column | None) -> None:
+        """It needs one of the two columns. Without a `host` column, hosts are taken from the URLs."""
+        self._table, self._key, self._url, self._host = table, key, url, host
+        self._columns = [self._start_of(column) for column in (host, url) if column is not None]
+
+    def pages(self, condition: Condition, ordered_index: str | None, after: Key | None, upto: Key) -> Iterator[UrlPage]:
+        pager = Pager(self._table, self._key, condition, ordered_index, self._columns)
+        return map(self._parsed, pager.pages(after, upto))
+
+    def read(self, keys: Sequence[Key], *conditions: Condition) -> UrlPage:
+        return self._parsed(self._read(self._columns, keys, *conditions))
+
+    def urls(self, keys: Sequence[Key]) -> Iterator[tuple[Key, str]]:
+        """Those of `keys` whose rows exist, each with its URL."""
+        for start in range(0, len(keys), self._key.longest_list):
+            page = self._read(self._columns[-1:], keys[start : start + self._key.longest_list])
+            yield from zip(page.keys, (url for urls in self._whole_urls(page) for url in urls), strict=True)
+
+    def _read(self, columns: Sequence[Column], keys: Sequence[Key], *conditions: Condition) -> Page:
+        return Pager(self._table, self._key, sa.true(), None, columns).read(keys, *conditions)
+
+    def _start_of(self, column: Column) -> Column:
+        kind = self._table.type_of(column)
+        is_text = isinstance(kind, sa.String) or is_binary(kind)
+        may_be_long = is_text and (getattr(kind, "length", None) or _LONGEST_IN_A_PAGE) >= _LONGEST_IN_A_PAGE
+        if may_be_long or not self._table.dialect.enforces_types:
+            return sa.func.substr(column, 1, _LONGEST_IN_A_PAGE, type_=column.type)
+        return column
+
+    def _parsed(self, page: Page) -> UrlPage:
+        if self._url is None:
+            return UrlPage(page.keys, self._listed_hosts(page), [0] * len(page.keys))
+        hosts: list[Host | None] = []
+        crcs: list[int] = []
+        for urls in self._whole_urls(page):
+            crcs += map(zlib.crc32, map(str.encode, urls))
+            if self._host is None:
+                hosts += map(host_of_url, urls)
+        return UrlPage(page.keys, hosts if self._host is None else self._listed_hosts(page), crcs)
+
+    def _listed_hosts(self, page: Page) -> list[Host | None]:
+        return list(map(host_of_entry, _texts(page.columns[0])))
+
+    def _whole_urls(self, page: Page) -> Iterator[list[str]]:
+        """The page's URLs, a group at a time. Those that may have been cut short are read again."""
+        assert self._url is not None
+        starts = page.columns[-1]
+        # A binary column is cut in bytes, of which a character takes up to four.
+        cut_at = _LONGEST_IN_A_PAGE // (4 if is_binary(self._table.type_of(self._url)) else 1)
+        if self._columns[-1] is self._url or max(map(len, filter(None, starts)), default=0) < cut_at:
+            yield _texts(starts)
+            return
+        for first in range(0, len(starts), _LONG_URLS_AT_ONCE):
+            rows = slice(first, first + _LONG_URLS_AT_ONCE)
+            group = dict(zip(page.keys[rows], starts[rows], strict=True))
+            if cut := [key for key, start in group.items() if start and len(start) >= cut_at]:
+                whole = self._read([self._url], cut)
+                group.update(zip(whole.keys, whole.columns[0], strict=True))
+            yield _texts([group[key] for key in page.keys[rows]])
+
+
+def _texts(values: list[Value]) -> list[str]:
+    return values if set(map(type, values)) == {str} else list(map(as_text, values))

@@ -1,1 +1,0 @@
-"""Which skipped URLs go back to pending, and which are held."""

@@ -1,0 +1,87 @@
+"""This daemon among the others: it records that it is alive, and notices one whose settings conflict with its own."""
+
+import threading
+import time
+from collections.abc import Collection, Sequence
+from importlib.metadata import version
+
+import structlog
+
+from config.errors import RecrawlError
+from jobs.errors import Contention
+from jobs.run.settings_drift import CONFLICT_REMEDY, conflicts
+from jobs.state.daemons import DaemonRecord, SignOfLife, record_alive, record_stopped
+from jobs.state.leases import instance_name
+from jobs.state.store import StateStore
+from scheduler.daemon.job_list import JobList
+
+log = structlog.get_logger()
+
+_SHORTEST_LIFE, _LONGEST_LIFE = 6, 30  # seconds for which a record stands; between them, as long as a lease
+_RECORDS_PER_LIFE = 3
+
+
+class Registration:
+    def __init__(self, job_list: JobList, store: StateStore) -> None:
+        self._job_list, self._store, self._version = job_list, store, version("recrawl")
+        self._started, lease = time.monotonic(), job_list.config.settings.lease_duration
+        self._life = min(max(lease.total_seconds(), _SHORTEST_LIFE), _LONGEST_LIFE)
+        self.is_recorded = False
+        self.trouble: str | None = None  # why our tables cannot be written, and what to do about it
+        self._in_conflict_with: set[str] = set()
+        self._writing, self._has_stopped = threading.Lock(), False
+
+    @property
+    def has_conflict(self) -> bool:
+        return bool(self._in_conflict_with)
+
+    def record(self, failing_commands: Collection[str]) -> float:
+        """A task. Between runs it is the daemon's only write, so it is what notices a read-only server."""
+        sign = SignOfLife(
+            version=self._version,
+            settings=self._job_list.config.public_settings(),
+            failing_commands=failing_commands,
+            uptime=time.monotonic() - self._started,
+            valid_for=self._life,
+        )
+        state = self._store.for_writing()
+        try:
+            with self._writing:
+                if not self._has_stopped:
+                    state.database.write(lambda conn: record_alive(state, conn, sign))
+        except Contention as error:  # on SQLite, any long write does this
+            log.debug("daemon not recorded", error=str(error))
+        except RecrawlError as error:
+            if not self.trouble:
+                log.warning("daemon not recorded", error_code=error.code, error=str(error), action="retrying")
+            self.trouble = str(error)
+        else:
+            self.is_recorded, self.trouble = True, None
+            return self._life / _RECORDS_PER_LIFE
+        return _SHORTEST_LIFE / _RECORDS_PER_LIFE
+
+    def record_stop(self) -> None:
+        with self._writing:
+            self._has_stopped = True
+            if self.is_recorded and not self.trouble:
+                state = self._store.for_writing()
+                state.database.write(lambda conn: record_stopped(state, conn))
+
+    def compare_with(self, daemons: Sequence[DaemonRecord]) -> None:
+        ours, others = (
+            self._job_list.config.public_settings(),
+            [each for each in daemons if each.instance != instance_name()],
+        )
+        found = {daemon.instance: conflicts(ours, daemon.settings) for daemon in others}
+        for instance, differences in found.items():
+            if differences and instance not in self._in_conflict_with:
+                causes = (
+                    f"{each.variable} is {_shown(each.ours)} here and {_shown(each.theirs)} there."
+                    for each in differences
+                )
+                log.error("settings conflict", other=instance, error=" ".join([*causes, CONFLICT_REMEDY]))
+        self._in_conflict_with = {instance for instance, differences in found.items() if differences}
+
+
+def _shown(value: str | None) -> str:
+    return "unset" if value is None else f"`{value}`"

@@ -1,0 +1,1 @@
+"""What an operator can watch: the logs, the metrics and the HTTP routes."""

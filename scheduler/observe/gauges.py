@@ -1,0 +1,115 @@
+"""The Prometheus gauges. They are worked out at each scrape, from memory."""
+
+import platform
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from importlib.metadata import version
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from config.times import utc_now
+from jobs.queue.policy.decision import by_reason
+from jobs.result import Throttled
+from jobs.run.health import find_problems, waiting_for
+from jobs.run.job import DatabaseJob, Job
+from jobs.run.overview import Overview
+from jobs.state.job_states import JobState
+from jobs.state.leases import instance_name
+from scheduler.observe import logs
+from scheduler.observe.own_runs import OwnRuns
+from scheduler.observe.queue_counter import QueueCounts
+
+_JOB = ("job_name",)
+_GAUGES = {
+    "job_last_success_timestamp_seconds": ("When the job last succeeded.", _JOB),
+    "job_next_run_timestamp_seconds": ("The job's next scheduled time.", _JOB),
+    "job_overdue_seconds": ("Time since the first scheduled time that no success has followed.", _JOB),
+    "job_failing": ("Whether the job has failed, and has not succeeded since.", _JOB),
+    "job_running": ("Whether the job is running.", _JOB),
+    "job_paused": ("Whether the job is paused.", _JOB),
+    "job_throttled": ("Whether this process's run is waiting for this reason.", (*_JOB, "reason")),
+    "urls": ("Rows of the URL table.", ("state",)),
+    "urls_held": ("Skipped URLs that the last reset held back.", ("reason",)),
+    "cooldowns_active": ("Hosts that are cooling.", ()),
+    "hosts_down": ("Hosts whose last probes all failed.", ()),
+    "database_up": ("Whether the database answers.", ()),
+    "settings_conflict": ("Whether another daemon maps the same table differently.", ()),
+    "build_info": ("The version, in labels.", ("version", "python")),
+}
+
+Sample = tuple[str, float | datetime | None, *tuple[str, ...]]  # the name, the value if it is known, and the labels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Readings:
+    """What the daemon knows at this moment. The defaults are for one without a database."""
+
+    jobs: Sequence[Job]
+    scheduled_since: Mapping[str, datetime]  # when each job got its schedule in this process
+    overview: Overview = field(default_factory=Overview)
+    queue: QueueCounts = field(default_factory=QueueCounts)
+    database_is_up: bool | None = None
+    has_settings_conflict: bool | None = None
+
+
+class Gauges(Collector):
+    def __init__(self, read: Callable[[], Readings], own_runs: OwnRuns) -> None:
+        self._read, self._own_runs = read, own_runs
+        self._version = version("recrawl")
+
+    def collect(self) -> Iterator[Metric]:
+        families = {
+            name: GaugeMetricFamily(f"recrawl_{name}", text, labels=labels) for name, (text, labels) in _GAUGES.items()
+        }
+        for name, value, *labels in self._samples(utc_now()):
+            if value is not None:
+                families[name].add_metric(labels, value.timestamp() if isinstance(value, datetime) else float(value))
+        yield from (family for family in families.values() if family.samples)
+        text = "Log lines that were dropped because nothing read them."
+        yield CounterMetricFamily("recrawl_log_lines_dropped", text, value=logs.dropped_lines())
+
+    def _samples(self, now: datetime) -> Iterator[Sample]:
+        yield "build_info", 1, self._version, platform.python_version()
+        readings = self._read()
+        jobs, overview = readings.jobs, readings.overview
+        problems = find_problems(jobs, overview, now, self._own_runs.failed)
+        failing = {problem.job for problem in problems if problem.kind == "failing"}
+        troubled = {problem.job for problem in problems}
+        for job in jobs:
+            yield "job_failing", job.name in failing, job.name
+            is_waiting = job.name not in troubled and waiting_for(job, jobs, overview, now) is not None
+            yield from self._job_samples(job, readings, now, is_waiting=is_waiting)
+        yield "database_up", readings.database_is_up
+        yield "settings_conflict", readings.has_settings_conflict
+        yield "cooldowns_active", readings.queue.cooldowns
+        yield "hosts_down", readings.queue.hosts_down
+        yield from (("urls", count, state) for state, count in readings.queue.urls.items())
+        if overview.held:
+            yield from (("urls_held", count, why) for why, count in by_reason(overview.held.held).items())
+
+    def _job_samples(self, job: Job, readings: Readings, now: datetime, *, is_waiting: bool) -> Iterator[Sample]:
+        name, running, holder = job.name, self._own_runs.running, readings.overview.running.get(job.name)
+        yield "job_next_run_timestamp_seconds", job.schedule.next_after(now), name
+        yield "job_running", name in running or (holder is not None and holder.instance != instance_name()), name
+        if isinstance(job, DatabaseJob):
+            yield from (("job_throttled", running.get(name) == why, name, why) for why in get_args(Throttled))
+        if state := self._state_of(job, readings, now):
+            yield "job_last_success_timestamp_seconds", state.last_success_at, name
+            yield "job_paused", state.is_paused(now), name
+            takes_its_time = not isinstance(job, DatabaseJob) and name in running  # such as the crawl itself
+            overdue = 0 if takes_its_time or is_waiting else state.overdue(job.schedule, now).total_seconds()
+            yield "job_overdue_seconds", overdue, name
+
+    def _state_of(self, job: Job, readings: Readings, now: datetime) -> JobState | None:
+        stored, here = readings.overview.jobs.get(job.name), self._own_runs.succeeded.get(job.name)
+        if isinstance(job, DatabaseJob):  # our own success may be newer than the last reading
+            return stored and replace(
+                stored, last_success_at=max(filter(None, (here, stored.last_success_at)), default=None)
+            )
+        # A command is local: another host's success must not hide this one's failures.
+        stored, since = stored or JobState(), readings.scheduled_since.get(job.name, now)
+        known_before = stored.last_success_at if stored.last_success_at and stored.last_success_at < since else None
+        return replace(stored, scheduled_since=since, last_success_at=here or known_before)
