@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster lint bench bench-speed bench-retries soak simulate constraints
+.PHONY: demo test test-slow test-cluster lint bench bench-speed bench-retries soak simulate constraints
 
 demo: .venv/has-postgres
 	@$(BIN)/recrawl demo
 
 test: .venv/has-test
 	$(BIN)/pytest -n 5 --dist worksteal $(ARGS)
+
+test-slow: .venv/has-test
+	$(BIN)/pytest -n 5 --dist worksteal -m slow $(ARGS)
 
 test-cluster: .venv/has-test
 	$(BIN)/pytest -m cluster $(ARGS)

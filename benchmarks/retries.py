@@ -16,7 +16,7 @@ from tests.support.processes import EXECUTABLE
 from tests.support.servers import HOW_TO_GET, SERVERS, binary
 
 PARTS = ("time", "requeue", "memory")
-OUR_RETRY_TABLES = ("recrawl_attempts", "recrawl_hosts", "recrawl_open_releases", "recrawl_host_releases")
+OUR_RETRY_TABLES = ("recrawl_attempts", "recrawl_host_states", "recrawl_open_releases", "recrawl_host_releases")
 COOLDOWNS = {"cooldown_enabled": "true", "cooldown_time_format": "epoch"}
 # Runs a command, and then writes its peak memory in KB to stderr.
 WITH_PEAK = (

@@ -1,40 +1,27 @@
-"""Simulated crawls, hour by hour: the cron line against the real jobs with the settings of deploy/recommended.env.
+"""Simulated crawls, hour by hour: the cron line against the real rules with the settings of deploy/recommended.env.
 
 The crawler is the same for every way of retrying. It fetches each pending URL within the hour.
 """
 
 import argparse
 import os
-import sqlite3
 import statistics
-import tempfile
-import threading
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-import structlog
-
+from benchmarks.memory_queue import SKIPPED, VISITED, MemoryQueue
 from benchmarks.worlds import DAY, LIMITED_HOSTS, WORLDS
 from config.envfile import PREFIX, read_env_file
-from jobs.catalog import database_jobs
-from jobs.run.listener import Listener
-from jobs.state.job_states import register
-from tests.support.crawl import Crawl
-from tests.support.processes import ROOT
 
-START = datetime(2027, 1, 1, tzinfo=UTC)
+START, HOUR = 1_798_761_600_000, 3_600_000  # milliseconds; the first is 2027-01-01
 NIGHTLY, HOURLY, UNPROBED, PROBED = WAYS = ("nightly cron", "hourly cron", "without probing", "recommended")
-# A database in memory has no disk to wait for.
-FAST_FOLDER = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 
 def _recommended_settings():
-    file = read_env_file(ROOT / "deploy/recommended.env", "the simulation")
+    file = read_env_file(Path(__file__).parents[1] / "deploy/recommended.env", "the simulation")
     assert not file.problems and not file.remarks, file
     return {name.removeprefix(PREFIX).lower(): given.text for name, given in file.variables.items()}
 
@@ -49,78 +36,42 @@ class Tally:
     largest_burst: int = 0  # retries of one host in one hour
 
 
-class NoRest(threading.Event):
-    """On SQLite a job rests between batches, so that the crawler can write. Here the two take turns anyway."""
-
-    def wait(self, timeout=None):
-        return False
-
-
-def fetch_pending(db, world, hour, tally):
-    load, retries, marks = Counter(), Counter(), []
-    for (key,) in db.execute("SELECT id FROM urls WHERE visited = 0").fetchall():
+def fetch_pending(queue, world, hour, tally):
+    load, retries = Counter(), Counter()
+    for key in queue.pending():
         url = world.urls[key]
         load[url.host] += 1
         works, is_blocked = world.works(url, hour, load[url.host]), world.is_down(url.host, hour)
         if world.keeps_cooldown_table and (is_blocked or world.is_limited(url.host, load[url.host])):
-            end = START + timedelta(hours=hour + (DAY if is_blocked else 1))
-            entry = (url.host, f"h{url.host}.example", end.timestamp())
-            db.execute("REPLACE INTO domain_cooldowns VALUES (?, ?, ?)", entry)
+            queue.cool(f"h{url.host}.example", START + (hour + (DAY if is_blocked else 1)) * HOUR)
         if hour > url.found_at:
             retries[url.host] += 1
             if works:
                 tally.delays[key] = hour - url.found_at
             else:
                 tally.wasted_by_day[hour // DAY] += 1
-        marks.append((1 if works else -1, key))
-    db.executemany("UPDATE urls SET visited = ? WHERE id = ?", marks)
+        queue.mark(key, VISITED if works else SKIPPED)
     tally.largest_burst = max([tally.largest_burst, *retries.values()])
 
 
-@contextmanager
-def cron_line(db, hours):
-    def retry(now):
-        if now.hour in hours:
-            with db:
-                db.execute("UPDATE urls SET visited = 0 WHERE visited = -1")
-
-    yield retry
+def retry(queue, way, hour):
+    if way == HOURLY or (way == NIGHTLY and hour % DAY == 5):
+        queue.cron_line()
+    elif way != NIGHTLY:
+        queue.reset(START + hour * HOUR)
+        queue.expire_cooldowns(START + hour * HOUR)
 
 
-@contextmanager
-def real_jobs(crawl, settings):
-    clock = [START]
-    with crawl.queue(**settings) as queue:
-        runner, jobs = queue.runner(Listener(), NoRest(), lambda: clock[0]), database_jobs(queue.jobs)
-        since = {job: register(queue.state, job.name, job.schedule, START) for job in jobs}
-
-        def retry(now):
-            clock[0] = now
-            for job in jobs:
-                assert not runner.run_due(job, since[job])
-
-        yield retry
-
-
-def simulate(world, way):
+def simulate(world, way, queue=None):
+    queue = queue or MemoryQueue(**RECOMMENDED | ({"retry_probe": None} if way == UNPROBED else {}))
     tally, known = Tally(), 0
-    settings = RECOMMENDED | ({"retry_probe": None} if way == UNPROBED else {})
-    with tempfile.TemporaryDirectory(dir=FAST_FOLDER) as folder, Crawl(None, folder) as crawl:
-        crawl.create([]).sql("PRAGMA journal_mode = WAL")
-        crawl.sql("CREATE INDEX by_status ON urls (visited)")
-        if world.keeps_cooldown_table:
-            crawl.with_cooldowns().settings["cooldown_requeue"] = "true"
-        with closing(sqlite3.connect(f"{folder}/crawl.db")) as db:
-            cron_hours = {NIGHTLY: [5], HOURLY: range(DAY)}.get(way)
-            with cron_line(db, cron_hours) if cron_hours else real_jobs(crawl, settings) as retry:
-                for hour in range(world.days * DAY):
-                    retry(START + timedelta(hours=hour))
-                    with db:
-                        while known < len(world.urls) and world.urls[known].found_at == hour:
-                            url = f"https://h{world.urls[known].host}.example/{known}"
-                            db.execute("INSERT INTO urls VALUES (?, ?, 0, 0)", (known, url))
-                            known += 1
-                        fetch_pending(db, world, hour, tally)
+    for hour in range(world.days * DAY):
+        retry(queue, way, hour)
+        while known < len(world.urls) and world.urls[known].found_at == hour:
+            host = f"h{world.urls[known].host}.example"
+            queue.add(known, f"https://{host}/{known}", host)
+            known += 1
+        fetch_pending(queue, world, hour, tally)
     return tally
 
 
@@ -201,7 +152,6 @@ def plot(tallies, names, seed, path):
 
 def simulate_case(case):
     name, seed, way = case
-    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     return simulate(WORLDS[name](seed), way)
 
 

@@ -1,5 +1,6 @@
 """`crawl` is an empty database of each kind in turn. `@only("mysql", ...)` narrows the kinds."""
 
+import functools
 import gc
 import os
 from contextlib import ExitStack
@@ -7,8 +8,10 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
+import scheduler.daemon.serve  # noqa: F401  # so that `shorten` finds its constants
 from tests.support.crawl import Crawl
-from tests.support.servers import HOW_TO_GET, SERVERS, binary, programs
+from tests.support.processes import holders_of
+from tests.support.servers import HOW_TO_GET, SERVERS, binary, programs, shared_folder, shared_server
 
 KINDS = ("mysql", "mariadb", "postgres", "sqlite")
 settings.register_profile(
@@ -22,6 +25,7 @@ def only(*kinds):
 
 
 on_servers = only(*KINDS[:3])
+own_server = pytest.mark.own_server
 
 
 def missing(what, how):
@@ -36,25 +40,41 @@ def server_class(kind):
     return SERVERS[kind] if binary(kind) else missing(kind, HOW_TO_GET[kind])
 
 
+def server_of(kind):
+    return None if kind == "sqlite" else shared_server(server_class(kind).kind)
+
+
 @pytest.fixture(scope="session")
-def server_of():
-    """Each worker process has servers of its own, so a test may restart one."""
+def own_server_of():
+    """Each worker starts these when a test asks for one."""
     with ExitStack() as stack:
-        servers = {"sqlite": None}
-
-        def get(kind):
-            if kind not in servers:
-                servers[kind] = stack.enter_context(server_class(kind)())
-            return servers[kind]
-
-        yield get
+        yield functools.cache(lambda kind: stack.enter_context(server_class(kind)()))
 
 
 @pytest.fixture
-def crawl(request, server_of, tmp_path):
-    with Crawl(server_of(request.param), tmp_path) as crawl:
+def crawl(request, own_server_of, tmp_path):
+    kind = request.param
+    is_own = kind != "sqlite" and request.node.get_closest_marker("own_server")
+    with Crawl(own_server_of(kind) if is_own else server_of(kind), tmp_path) as crawl:
         yield crawl
         print(crawl.logs())  # pytest shows this only if the test has failed
+
+
+@pytest.fixture
+def shorten(crawl, monkeypatch):
+    """`shorten(LOCK_PATIENCE=1)` replaces a wait in this process, and in those that `crawl` starts."""
+
+    def shorten(**waits):
+        crawl.waits |= waits
+        for constant, seconds in waits.items():
+            for module in holders_of(constant):
+                monkeypatch.setattr(module, constant, seconds)
+
+    return shorten
+
+
+def pytest_configure():
+    shared_folder()  # before the workers start
 
 
 def pytest_collection_modifyitems(items):

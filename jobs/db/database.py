@@ -193,8 +193,8 @@ class Database:
         return kind(f"{self.url}: {self.dialect.describe(cause).rstrip('.')}.", remedy)
 
 
-def retry_on_lock(attempt: Callable[[], T], patience: float = LOCK_PATIENCE) -> T:
-    deadline = time.monotonic() + patience
+def retry_on_lock(attempt: Callable[[], T], patience: float | None = None) -> T:
+    deadline = time.monotonic() + (patience or LOCK_PATIENCE)
     while True:
         try:
             return attempt()

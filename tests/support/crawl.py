@@ -59,6 +59,7 @@ class Crawl:
             self.engine = sa.create_engine(self.url, poolclass=sa.NullPool, connect_args={"timeout": 20})
         self.settings = {"database_url": self.url}
         self.auto_key = AUTO_KEY.get(self.kind, "BIGINT AUTO_INCREMENT PRIMARY KEY")
+        self.waits = {}
         self._processes, self._last_queue = [], None
 
     def __enter__(self):
@@ -123,7 +124,7 @@ class Crawl:
         self.insert("domain_cooldowns", "domain cooldown_until", [(host, epoch(end)) for host, end in ends])
 
     def start(self, *arguments, **variables):
-        self._processes.append(Process(*arguments, **self.settings | variables))
+        self._processes.append(Process(*arguments, waits=self.waits, **self.settings | variables))
         return self._processes[-1]
 
     def start_slowly(self, *arguments, idle="99%", until=None, **variables):
@@ -258,3 +259,10 @@ class OnBatch(Listener):
         action, self.action = self.action, None
         if action:
             action()
+
+
+class NoRest(threading.Event):
+    """On SQLite a job rests between batches, so that the crawler can write. Here the two take turns anyway."""
+
+    def wait(self, timeout=None):
+        return False

@@ -1,6 +1,5 @@
 """recrawl as real processes. They fork from one that has done the imports, which saves a second each."""
 
-import ast
 import json
 import multiprocessing
 import os
@@ -23,31 +22,8 @@ EXECUTABLE = str(Path(sys.executable).with_name("recrawl"))
 ROOT = Path(__file__).parents[2]
 
 
-def _imports_at_the_top(file):
-    for node in ast.parse(file.read_bytes()).body:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                parts = (prefix + alias.name).split(".")
-                yield from (".".join(parts[:length]) for length in range(1, len(parts) + 1))
-
-
-def _modules_to_preload():
-    """All of ours but those that bring in Apprise or sqlglot, so that a test can see when they are imported."""
-    imports = {}
-    for package in ("config", "jobs", "scheduler"):
-        for file in sorted((ROOT / package).rglob("*.py")):
-            if file.stem != "__main__" and file.parent.name not in ("versions", "alembic_env"):
-                name = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-                imports[name] = {*_imports_at_the_top(file), name.rpartition(".")[0]}
-    heavy = {"apprise", "sqlglot"}
-    while more := {name for name, imported in imports.items() if imported & heavy} - heavy:
-        heavy |= more
-    return [name for name in imports if name not in heavy]
-
-
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload([*_modules_to_preload(), "tests.support.warm_up", __name__])
+_forks.set_forkserver_preload(["tests.support.warm_up", __name__])
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -105,9 +81,20 @@ class LogPipe:
                     file.write(data.replace(b"\0", b""))
 
 
-def _child(arguments, env, folder, pipe):
+def holders_of(constant):
+    """Our modules that define or import this constant."""
+    ours = [module for name, module in list(sys.modules.items()) if name.startswith(("jobs.", "scheduler."))]
+    holders = [module for module in ours if hasattr(module, constant)]
+    assert holders, constant
+    return holders
+
+
+def _child(arguments, env, folder, pipe, waits):
     from scheduler.__main__ import main
 
+    for constant, seconds in waits.items():
+        for module in holders_of(constant):
+            setattr(module, constant, seconds)
     os.environ.clear()
     os.environ.update(env)
     for number, name in ((1, "out"), (2, "err")):
@@ -119,8 +106,9 @@ def _child(arguments, env, folder, pipe):
 
 
 class Process:
-    def __init__(self, *arguments, launcher=None, stderr="file", **variables):
-        """With a `launcher`, such as [EXECUTABLE], the process is started from scratch.
+    def __init__(self, *arguments, launcher=None, stderr="file", waits=None, **variables):
+        """With a `launcher`, such as [EXECUTABLE], the process is started from scratch. Otherwise `waits` gives other
+        values to some of its constants, such as {"LOCK_PATIENCE": 1}.
 
         `stderr` may be "pipe", which is read until you call `log_pipe.stop_reading()` or `log_pipe.close()`.
         With "unread pipe" or "closed pipe" it is like that from the start.
@@ -138,7 +126,7 @@ class Process:
                     [*launcher, *arguments], env=env, stdout=out, stderr=pipe or err, cwd=self.folder
                 )
             else:
-                self._process = _forks.Process(target=_child, args=(arguments, env, self.folder, pipe))
+                self._process = _forks.Process(target=_child, args=(arguments, env, self.folder, pipe, waits or {}))
                 self._process.start()
         if pipe:
             pipe.close()

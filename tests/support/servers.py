@@ -1,9 +1,11 @@
 """Throwaway database servers on loopback, started from whatever binaries the machine has."""
 
 import atexit
+import fcntl
 import functools
 import glob
 import os
+import pickle
 import shutil
 import signal
 import socket
@@ -11,7 +13,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -67,10 +69,44 @@ def binary(kind):
 
 
 @functools.cache
-def _templates():
-    folder = tempfile.mkdtemp(prefix="recrawl-templates-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+def shared_folder():
+    """For all that one run of the tests shares. The first process to ask makes it, and its workers inherit it."""
+    if "TEST_SERVERS_FOLDER" not in os.environ:
+        os.environ["TEST_SERVERS_FOLDER"] = tempfile.mkdtemp(prefix="recrawl-shared-")
+        atexit.register(_clear_shared_folder)
+    return Path(os.environ["TEST_SERVERS_FOLDER"])
+
+
+def _clear_shared_folder():
+    for record in shared_folder().glob("*.server"):
+        server, pid = pickle.loads(record.read_bytes())
+        with suppress(ProcessLookupError):
+            os.kill(pid, server.stop_signal)
+        shutil.rmtree(server.folder, ignore_errors=True)
+    shutil.rmtree(shared_folder(), ignore_errors=True)
+
+
+@contextmanager
+def _one_at_a_time(name):
+    with open(shared_folder() / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+_started_here = []  # Python would warn of a process that it loses sight of
+
+
+@functools.cache
+def shared_server(kind):
+    """One for all workers. It has no `process`, so no test can stop it."""
+    record = shared_folder() / f"{kind}.server"
+    with _one_at_a_time(record.name):
+        if not record.exists():
+            server = SERVERS[kind]("--max-connections=500").__enter__()
+            _started_here.append(process := server.process)
+            del server.process
+            record.write_bytes(pickle.dumps((server, process.pid)))
+    return pickle.loads(record.read_bytes())[0]
 
 
 class Server:
@@ -159,15 +195,17 @@ class MySQL(Server):
         return ["--no-defaults", f"--datadir={self.data}", *(["--user=root"] if is_root else [])]
 
     def initialize(self):
-        """Making a data folder takes many seconds, so the first is kept for this process's later servers."""
-        template = _templates() / self.kind
+        """Making a data folder takes many seconds, so the first is kept for later servers."""
         if self.run_as:
             self.install()
-        elif template.exists():
-            shutil.copytree(template, self.data)
-        else:
-            self.install()
-            shutil.copytree(self.data, template, ignore=shutil.ignore_patterns("auto.cnf"))  # it has the server's UUID
+            return
+        template = shared_folder() / self.kind
+        with _one_at_a_time(self.kind):
+            if template.exists():
+                shutil.copytree(template, self.data)
+            else:
+                self.install()
+                shutil.copytree(self.data, template, ignore=shutil.ignore_patterns("auto.cnf"))  # the server's UUID
 
     def install(self):
         self.call(binary("mysql"), *self.basics(), "--initialize-insecure", "--innodb-flush-method=nosync")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.conftest import on_servers, only
+from tests.conftest import on_servers, only, own_server
 from tests.support.crawl import fail_again
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
@@ -94,6 +94,7 @@ def test_a_killed_connection(crawl, proxy):
 
 
 @on_servers
+@own_server
 def test_a_database_restart(crawl, proxy):
     with one_exact_run(crawl, through_faults=True):
         try:
@@ -113,6 +114,7 @@ def test_a_connection_that_fails_quietly(crawl, proxy, fault):
 
 
 @on_servers
+@own_server
 def test_a_server_that_is_read_only_for_a_while(crawl, proxy):
     with one_exact_run(crawl, through_faults=True):
         writes = "SELECT, INSERT, UPDATE, DELETE ON " + (

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from jobs.sweep.pace import BATCH_SECONDS, Pace
-from tests.conftest import only, server_class
+from tests.conftest import only, own_server, server_class
 from tests.support.crawl import Crawl
 from tests.support.servers import binary, free_port, wait_for
 
@@ -33,6 +33,7 @@ def test_batches_grow_slowly_shrink_at_once_and_allow_for_distance():
 
 
 @only("mysql", "postgres")
+@own_server
 def test_it_waits_while_the_server_is_busy(crawl):
     crawl.create([-1]).owe_one_run()
     lock = "SELECT * FROM gate FOR UPDATE"

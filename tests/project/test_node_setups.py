@@ -3,9 +3,13 @@
 import os
 import subprocess
 
+import pytest
+
 from tests.conftest import only, program
+from tests.project.test_node_example import example  # noqa: F401
 from tests.support.servers import free_port, wait_for
-from tests.test_node_example import example  # noqa: F401
+
+pytestmark = pytest.mark.slow
 
 
 def crawl_everything(crawl, folder, **variables):

@@ -78,7 +78,7 @@ def test_crontab_jobs_alone_have_a_status(crawl, tmp_path):
     wait_for(lambda: crawl.report("status")["problems"])
     (tmp_path / "crontab").unlink()  # as on another host
     done = crawl.cli("status", "--check", code=1)
-    assert "backup is failing" in done.out and "could not use the daemon's RECRAWL_CRONTAB" in done.err
+    assert "backup is failing" in done.out and "does not use the daemon's RECRAWL_CRONTAB" in done.err
 
 
 def test_rows_outside_the_filter_are_shown(crawl):

@@ -217,6 +217,7 @@ def test_two_env_files_are_refused(crawl):
 def test_on_a_terminal_a_run_asks_before_it_overrides_the_daemon(crawl):
     crawl.create([-1]).start("serve", retry_max_attempts=3).wait_log("database ready")
     wait_for(lambda: crawl.report("status")["daemons"])
+    crawl.settings["retry_max_attempts"] = 5
     for answer, code, status in (("\n", 1, -1), ("y\n", 0, 0)):
         with closing(Screen("run", "reset", **crawl.settings)) as screen:
             screen.read_until("[y/N]").type(answer).read_until()

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 import sqlalchemy as sa
 
-from tests.conftest import KINDS, on_servers, only
+from tests.conftest import KINDS, on_servers, only, own_server
 from tests.support.crawl import run_on
 from tests.support.servers import wait_for
 from tests.support.sql_jobs import counters, create_counters, execute, way_of, write_jobs
@@ -339,6 +339,7 @@ def test_a_comparison_that_the_server_refuses_in_a_write_changes_nothing(crawl, 
 
 
 @on_servers
+@own_server
 def test_a_condition_with_an_index_reads_only_its_own_rows(crawl, tmp_path):
     create_counters(crawl, 20000)
     crawl.sql("UPDATE t SET n = 7 WHERE id % 2000 = 0", "CREATE INDEX by_n ON t (n)")

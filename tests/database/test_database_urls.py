@@ -6,7 +6,7 @@ import pytest
 
 from config.database.url import DatabaseUrl
 from config.loading import load
-from tests.conftest import only, program, server_class
+from tests.conftest import only, program, server_class, server_of
 from tests.support.crawl import Crawl
 from tests.support.servers import UNPRIVILEGED, free_port
 
@@ -94,7 +94,7 @@ def test_tls_is_required_by_the_url_or_else_by_libpqs_variable(crawl):
     assert crawl.statuses() == [0]
 
 
-def test_libpqs_variables_name_the_ca_and_a_standby_is_passed_over(tmp_path, server_of):
+def test_libpqs_variables_name_the_ca_and_a_standby_is_passed_over(tmp_path):
     server = server_class("postgres")()
     for name in ("right", "wrong"):
         subject = ["-subj", "/CN=127.0.0.1", "-keyout", f"{name}.key", "-out", f"{name}.pem"]

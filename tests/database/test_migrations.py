@@ -25,7 +25,14 @@ def test_many_processes_migrate_at_once_beside_the_crawlers_own_alembic(crawl):
 def test_the_migrations_give_the_tables_that_the_code_uses(crawl):
     with crawl.create([]).queue() as queue:
         declared = {table.name: set(table.c.keys()) for table in queue.state.metadata.tables.values()}
-    assert declared == {name: {c["name"] for c in sa.inspect(crawl.engine).get_columns(name)} for name in declared}
+    for name, columns in declared.items():  # An account cannot drop what only older releases used.
+        assert columns <= {column["name"] for column in sa.inspect(crawl.engine).get_columns(name)}
+    assert set(crawl.tables()) - set(declared) == {
+        "urls",
+        migrate.VERSION_TABLE,
+        "recrawl_hosts",
+        "recrawl_run_details",
+    }
     files = sorted(Path(migrate.__file__).with_name("versions").glob("*.py"))
     assert tuple(file.name[:4] for file in files) == migrate.REVISIONS
 

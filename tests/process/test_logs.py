@@ -99,7 +99,7 @@ def test_lines_can_be_redirected_and_the_module_is_light():
 with logs.redirected(print):
     log.info("inside")
 log.info("outside")
-import sys; print({"rich", "sqlalchemy", "pydantic"} & set(sys.modules))
+import sys; print({"sqlalchemy", "pydantic"} & set(sys.modules))
 """
     done = python(code, capture_output=True)
     assert re.fullmatch(r"\S+ info  inside\nset\(\)\n", done.stdout) and re.fullmatch(

@@ -7,7 +7,7 @@ import pytest
 
 from jobs import errors
 from jobs.db.mysql import MySQL
-from tests.conftest import on_servers, only, server_class
+from tests.conftest import on_servers, only, own_server, server_class
 from tests.support.crawl import Crawl
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
@@ -23,6 +23,7 @@ def writer_account(crawl):
 
 
 @on_servers
+@own_server
 def test_after_a_failover_the_next_try_reaches_the_new_primary(crawl):
     with server_class(crawl.kind)() as other, Proxy(crawl.server.port) as proxy:
         other.create_database = lambda: other.sql(f"CREATE DATABASE {crawl.name}") or crawl.name
@@ -87,6 +88,7 @@ def test_on_a_slow_link_a_live_holder_keeps_a_short_lease(crawl):
 
 
 @only(*MYSQL)
+@own_server
 def test_the_servers_guards_for_people_do_not_apply_to_us(crawl):
     crawl.create([-1] * 30)
     # The time limit does apply to a connection's first statement, so on a busy machine it cannot be much shorter.
@@ -111,8 +113,8 @@ def test_the_servers_statement_timeout_does_not_cut_a_whole_table_statement_shor
 
 @on_servers
 def test_a_statement_that_takes_too_long_is_ended_by_the_server(crawl):
-    slow = "pg_sleep(0.1) IS NOT NULL" if crawl.kind == "postgres" else "SLEEP(0.1) + id > 0"
-    report = crawl.create([-1] * 100).report("run", "reset", code=1, urls_where=slow, database_timeout="1s")
+    slow = "pg_sleep(2) IS NOT NULL" if crawl.kind == "postgres" else "SLEEP(2) + id > 0"
+    report = crawl.create([-1] * 2).report("run", "reset", code=1, urls_where=slow, database_timeout="1s")
     assert report["error"]["code"] == "database_timeout" and "RECRAWL_DATABASE_TIMEOUT" in report["error"]["message"]
 
 
@@ -129,6 +131,7 @@ def test_a_connection_limit_is_named(crawl):
 
 
 @only("mysql")
+@own_server
 def test_offline_mode_is_an_outage(crawl):
     url = writer_account(crawl.create([-1]))
     try:
@@ -172,6 +175,7 @@ def test_a_server_that_cannot_keep_our_promises_is_refused(version, refusal):
 
 
 @only("mariadb")
+@own_server
 def test_check_warns_of_snapshot_isolation(crawl):
     def warns():
         return any("1020" in finding["message"] for finding in crawl.report("check")["findings"])

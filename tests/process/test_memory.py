@@ -2,11 +2,15 @@
 
 import zlib
 
+import pytest
+
 from benchmarks.retries import measured
 from jobs.admin import listing
 from jobs.queue.tables.hosts import host_of_entry, host_of_url
 from tests.conftest import only
-from tests.test_retries import START
+from tests.database.test_retries import START
+
+pytestmark = pytest.mark.slow
 
 LIMIT_MB = 200
 

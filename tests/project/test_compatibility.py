@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.conftest import only
+from tests.conftest import only, server_of
 from tests.support import released
 from tests.support.crawl import RARELY, Crawl
 from tests.support.processes import Process
@@ -208,6 +208,8 @@ import json
 from config.settings import Settings
 from scheduler.cli.app import recrawl
 
+pytestmark = pytest.mark.slow
+
 def commands(command, *path):
     yield path, [flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")]
     for name, child in getattr(command, "commands", {}).items():
@@ -305,7 +307,7 @@ def interface(old):
 
 
 @pytest.fixture
-def copies(server_of, tmp_path, old):
+def copies(tmp_path, old):
     """Two equal crawls: the release works on the first, and today's code on the second."""
     with ExitStack() as stack:
         crawls = [stack.enter_context(Crawl(server_of("postgres"), tmp_path)) for _ in range(2)]
@@ -334,7 +336,7 @@ def test_every_command_and_flag_is_still_there(interface):
     assert len(interface["commands"]) == 22
     for path, flags in interface["commands"]:
         process = Process(*path, "-h").wait()
-        assert process.code == 0 and set(flags) <= set(re.findall(r"--[a-z-]+", process.out)), path
+        assert process.code == 0 and set(flags) <= set(re.findall(r"--?[a-z-]+", process.out)), path
         process.close()
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from jobs.run.listener import Listener
 from tests.conftest import on_servers, only
+from tests.database.test_locks import IMPATIENT
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 from tests.support.sql_jobs import counters, create_counters, owe_one_run, write_jobs
-from tests.test_locks import IMPATIENT
 
 ROWS = 20000
 BUMP = "UPDATE t SET n = n + 1"

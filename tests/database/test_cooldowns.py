@@ -214,12 +214,10 @@ def test_a_cooldown_without_an_end(crawl, column):
 
 
 @only("sqlite")
-def test_a_misspelt_status_does_not_lose_the_requeue(crawl):
+def test_statuses_that_cannot_match_do_not_lose_the_requeue(crawl):
     crawl.sql("CREATE TABLE urls (id INTEGER PRIMARY KEY, url TEXT, visited TEXT)")
     crawl.with_cooldowns([("a.example", -9)]).sql("INSERT INTO urls VALUES (1, 'http://a.example/', 'failed')")
-    crawl.cli(
-        "run", "cooldown", code=2, cooldown_requeue="true", urls_status_skipped="faild", urls_status_pending="new"
-    )
+    crawl.cli("run", "cooldown", code=2, cooldown_requeue="true")
     assert listed(crawl) == ["a.example"]
 
 

@@ -7,14 +7,14 @@ from itertools import pairwise
 
 import pytest
 
-from benchmarks.simulation import RECOMMENDED, NoRest
+from benchmarks.simulation import RECOMMENDED
 from jobs.admin import listing
 from jobs.admin.single_urls import explain
 from jobs.queue.ledger.host_states import count_down
 from jobs.queue.tables.hosts import Host
 from jobs.run.listener import Listener
 from tests.conftest import only
-from tests.support import released
+from tests.support.crawl import NoRest
 from tests.support.processes import Process
 from tests.support.servers import wait_for
 
@@ -84,7 +84,7 @@ def test_a_host_that_is_down_gets_one_probe_at_a_time_and_all_its_urls_once_it_i
 def test_the_cap_bounds_the_growth_and_a_new_outage_starts_with_a_probe(crawl):
     with playing(crawl, pages("a.example", 50), **PROBE, retry_max_per_host=10) as play:
         assert list(play.hours(range(3), UP).values()) == [1, 5, 10]
-        assert play.result.counts.held == {"parked": 0, "cooldown": 0, "backoff": 0, "probing": 0, "host_limit": 34}
+        assert play.result.counts.held == {"host_limit": 34}
         assert list(play.hours(range(3, 8), UP).values()) == [10, 10, 10, 4]
         crawl.insert("urls", "url visited", pages("a.example/new", 30))
         assert play.hours([9], DOWN) == {9: 1}
@@ -180,9 +180,9 @@ def test_probes_skip_the_rest_of_their_backoff_once_the_host_is_back(crawl):
 def test_the_table_of_hosts_is_bounded(crawl):
     with playing(crawl, pages("a.example", 1) + pages("b.example", 1), **PROBE) as play:
         play.hours([0, 1, 29 * DAY, 29 * DAY + 1], "url LIKE '%a.example%'")
-        assert crawl.value("SELECT COUNT(*) FROM recrawl_hosts") == 2
+        assert crawl.value("SELECT COUNT(*) FROM recrawl_host_states") == 2
         play.reset(31 * DAY)
-        assert crawl.sql("SELECT host FROM recrawl_hosts") == [("b.example",)]
+        assert crawl.sql("SELECT host FROM recrawl_host_states") == [("b.example",)]
 
 
 @only("sqlite", "postgres")
@@ -197,7 +197,7 @@ def test_a_requeue_obeys_probing_and_the_operators_word_skips_it(crawl):
     for flags in (["--dry-run"], []):
         report = crawl.report("run", "reset", "--host", "a.example", *flags)
         assert (report["rows_affected"], report["held"]["host_limit"]) == (20, 10)
-    assert crawl.value("SELECT SUM(failed_rounds) FROM recrawl_hosts") == 0
+    assert crawl.value("SELECT SUM(is_down) FROM recrawl_host_states") == 0
 
 
 def test_outcomes_are_credited_once_to_the_run_that_released_the_urls(crawl):
@@ -221,7 +221,8 @@ def test_probing_with_a_text_key_and_hosts_that_need_quoting(crawl):
     crawl.insert("urls", "url visited", pages("o'neil.example", 7) + [(f"x://a%41:1/{n}\\", -1) for n in range(7)])
     with crawl.queue(**PROBE) as queue:
         assert Play(crawl, queue).hours(range(4), UP) == {0: 2, 1: 10, 2: 2}
-    assert sorted(crawl.sql("SELECT host, finished FROM recrawl_hosts")) == [("a%41", 7), ("o'neil.example", 7)]
+        hosts = [(row.host, row.finished) for row in listing.hosts(queue, at(4))]
+    assert hosts == [("a%41", 7), ("o'neil.example", 7)]
 
 
 @only("sqlite", "postgres")
@@ -246,28 +247,11 @@ def test_a_crash_in_mid_run_probes_no_host_twice_and_loses_no_outcome(crawl):
 
 
 @only("sqlite", "mysql")
-def test_attempts_that_the_released_version_stored(crawl):
-    try:
-        old = released.launcher()
-    except released.NoHistory as error:
-        pytest.skip(str(error))
-    crawl.create(pages("a.example", 4)).settings.update(retry_backoff="1d", retry_max_attempts=2)
-    assert crawl.report("run", "reset", launcher=old)["rows_affected"] == 4
-    crawl.sql("UPDATE urls SET visited = CASE id WHEN 1 THEN 1 ELSE -1 END")
-    crawl.sql("UPDATE recrawl_attempts SET attempts = 2 WHERE key_id = 2")
-    crawl.settings.update(PROBE)
-    assert crawl.report("run", "reset", "--dry-run")["held"]["backoff"] == 2  # before our new tables exist
-    counts = crawl.run(at=datetime.now(UTC) + timedelta(days=1)).counts
-    assert (counts.rows_affected, counts.held["parked"], counts.held["probing"]) == (1, 1, 1)
-    assert crawl.sql("SELECT key_id FROM recrawl_attempts ORDER BY 1") == [(2,), (3,), (4,)]
-
-
-@only("sqlite", "mysql")
 def test_explain_the_listings_and_the_dry_run_see_what_the_next_reset_would(crawl):
     rows = pages("down.example", 4) + pages("up.example", 9) + [("not a url", -1)]
     with playing(crawl, rows, **PROBE) as play:
         play.hours([0], "url LIKE '%up.example%'")
-        stored = [crawl.sql(f"SELECT * FROM recrawl_{table}") for table in ("hosts", "open_releases", "attempts")]
+        stored = [crawl.sql(f"SELECT * FROM recrawl_{table}") for table in ("host_states", "open_releases", "attempts")]
         now = at(0.5)
         up, down = listing.hosts(play.queue, now)
         assert list(vars(up).values()) == ["up.example", 8, 3, 1, 0, 0, "up", None]
@@ -287,7 +271,7 @@ def test_explain_the_listings_and_the_dry_run_see_what_the_next_reset_would(craw
         dry = play.queue.runner(Listener(), NoRest(), lambda: now).dry_run(play.queue.job("reset"))
         assert dry.report.held_by_host == {"down.example": 4, "up.example": 3}
         assert stored == [
-            crawl.sql(f"SELECT * FROM recrawl_{table}") for table in ("hosts", "open_releases", "attempts")
+            crawl.sql(f"SELECT * FROM recrawl_{table}") for table in ("host_states", "open_releases", "attempts")
         ]
         play.reset(0.5)
         assert play.result.counts == dry.counts

@@ -17,6 +17,8 @@ from tests.conftest import only, program
 from tests.support.processes import ROOT
 from tests.support.servers import wait_for
 
+pytestmark = pytest.mark.slow
+
 FAULTS = ("limited", "dated", "blocked", "empty", "slow")
 AN_HOUR_OFF = "closed"  # this page fails once, and its host then cools until the test ends that
 # Notes every release, and whether the URL's host was cooling at that moment.

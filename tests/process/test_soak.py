@@ -1,9 +1,13 @@
 """A short run of the soak."""
 
+import pytest
+
 from benchmarks.soak.audit import COUNTERS, URLS
 from benchmarks.soak.faults import FAULTS
 from benchmarks.soak.run import plan, soak
 from tests.conftest import server_class
+
+pytestmark = pytest.mark.slow
 
 
 def test_one_fault_of_each_kind_breaks_no_promise():

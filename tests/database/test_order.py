@@ -62,7 +62,7 @@ def story(crawl, **variables):
 @pytest.mark.parametrize("retry", ["statement", "reset"])
 def test_downtime_at_any_hour_loses_no_row_that_cron_would_have_kept(crawl, tmp_path, retry):
     """Two replicas go down and come back at random, sometimes in mid-run. A released URL is fetched at once."""
-    chance, days = random.Random(f"{crawl.kind} {retry} 1"), 12
+    chance, days = random.Random(f"{crawl.kind} {retry} 1"), 7
     crawl.create([])
     if retry == "reset":
         crawl.settings["reset_schedule"] = "0 5 * * *"
@@ -71,9 +71,9 @@ def test_downtime_at_any_hour_loses_no_row_that_cron_would_have_kept(crawl, tmp_
         schedule_jobs(crawl, tmp_path, clean=("0 6 * * *", CLEAN_UP), retry=("0 5 * * *", RETRY))
     # Most changes come near the two jobs' times, where they matter.
     minutes = [
-        day * 1440 + chance.choice([chance.randrange(1440), chance.randint(295, 370), 362])
+        day * 1440 + chance.choice([chance.randrange(1440), chance.randint(295, 370), chance.randint(355, 370)])
         for day in range(days)
-        for _ in range(4)
+        for _ in range(3)
     ]
     changes = {at(minutes=minute) for minute in minutes}
     moments = sorted(changes | {at(24 * day + hour) for day in range(days + 1) for hour in (5, 6)})

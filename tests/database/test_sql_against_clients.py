@@ -171,7 +171,7 @@ OPEN_TRANSACTIONS = [
         "INSERT INTO archive VALUES (1, 1)",
         "INSERT INTO archive SELECT 1, 2 FROM pages WHERE id = 1 AND NOT EXISTS (SELECT 1 FROM archive)",
     ),
-    ("UPDATE pages SET state = 7 WHERE id % 100 = 0", "DELETE FROM pages WHERE state < 4"),
+    ("UPDATE pages SET state = 7 WHERE id IN (100, 300, 600)", "DELETE FROM pages WHERE state < 4"),
     ("UPDATE pages SET n = 50 WHERE id = 400", "UPDATE pages SET n = n + 1"),
 ]
 
@@ -189,7 +189,7 @@ def test_beside_a_writer_with_an_open_transaction(crawl, twin, tmp_path, write, 
             sessions = (
                 "SELECT query FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
             )
-        return (script,) in database.sql(sessions)
+        return any((text or "").startswith(script) for (text,) in database.sql(sessions))
 
     def beside_the_writer(database, work):
         outcome = []

@@ -1,0 +1,1 @@
+"""What recrawl does to the rows of real databases."""

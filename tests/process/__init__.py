@@ -1,0 +1,1 @@
+"""Daemons, signals, faults and terminals, with real processes."""

@@ -1,0 +1,1 @@
+"""The docs, the examples, the deployment files, and the released versions."""
