@@ -1,4 +1,4 @@
-"""What our tables have in common. Each is declared in a module of this package, the only one that writes it.
+"""What our tables have in common. Each is declared in the one module that writes it.
 
 Every table has a `queue` column. Times are milliseconds since the epoch.
 """
@@ -48,7 +48,8 @@ def declare(name: str, /, **types: type[SqlType]) -> sa.Table:
 
 @cache
 def _tables_in(schema: str | None) -> sa.MetaData:
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):  # so that every table has been declared
+    # So that every table has been declared. Those of the queue's ledger have, because the assembly imports it.
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         importlib.import_module(f"{__package__}.{module.name}")
     metadata = sa.MetaData(schema=schema)
     for table in _DECLARED.tables.values():

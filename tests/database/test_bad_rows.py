@@ -123,7 +123,7 @@ def test_a_null_that_enters_the_key_in_mid_run_fails_the_resumed_run_with_its_ca
     crawl.sql("CREATE TABLE urls (id INT UNIQUE, visited INT)")
     crawl.insert("urls", "id visited", [(n, -1) for n in range(3000)])
     crawl.owe_one_run()
-    first = crawl.start_slowly("serve")
+    first = crawl.start_in_mid_run("serve")
     first.signal(signal.SIGTERM)
     first.wait()
     crawl.sql("INSERT INTO urls VALUES (NULL, 1)")

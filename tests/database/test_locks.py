@@ -1,12 +1,11 @@
 """The crawler comes first."""
 
-import random
 import re
 
 import pytest
 
 from tests.conftest import on_servers, only
-from tests.support.crawl import OnBatch
+from tests.support.crawl import DescendingWriter
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 
@@ -49,7 +48,8 @@ def test_dense_rows_are_written_by_range_and_a_held_row_among_them_stops_no_othe
 
 
 @on_servers
-def test_rows_that_stay_locked_make_the_run_partial_until_it_is_resumed(crawl):
+def test_rows_that_stay_locked_make_the_run_partial_until_it_is_resumed(crawl, shorten):
+    shorten(LOCK_PATIENCE=1)
     crawl.create([-1] * 100, audited=True).owe_one_run()
     with crawl.engine.begin() as crawler:
         crawler.exec_driver_sql("SELECT * FROM urls WHERE id = 7 FOR UPDATE")
@@ -63,7 +63,8 @@ def test_rows_that_stay_locked_make_the_run_partial_until_it_is_resumed(crawl):
 
 
 @only("mysql")
-def test_a_partial_manual_run_exits_1(crawl):
+def test_a_partial_manual_run_exits_1(crawl, shorten):
+    shorten(LOCK_PATIENCE=1)
     with crawl.create([-1, -1]).engine.begin() as crawler:
         crawler.exec_driver_sql("SELECT * FROM urls WHERE id = 1 FOR UPDATE")
         report = crawl.report("run", "reset", code=1)
@@ -71,23 +72,12 @@ def test_a_partial_manual_run_exits_1(crawl):
 
 
 def test_two_row_transactions_in_descending_order_at_the_sweeps_position(crawl):
-    crawl.create([-1] * 30000)
-    chance, position, written = random.Random(1), [0], set()
-
-    class Follow(OnBatch):
-        def advanced(self, job, rows):
-            position[0] += rows
-
-    def write(conn):
-        low = min(position[0] + chance.randrange(1, 1500), 29000)
-        for key in (low + chance.randrange(1, 900), low):
-            conn.exec_driver_sql(f"UPDATE urls SET visited = 1 WHERE id = {key}")
-            written.add(key)
-
-    with crawl.writing(write, pause=0):
-        result = crawl.run(listener=Follow(None))
-    assert result.status == "success" and len(written) > 4
-    assert crawl.statuses() == [1 if key in written else 0 for key in range(1, 30001)]
+    crawl.create([-1] * 9000)
+    crawler = DescendingWriter("UPDATE urls SET visited = 1", 9000)
+    with crawl.writing(crawler.write, pause=0):
+        result = crawl.run(listener=crawler)
+    assert result.status == "success" and len(crawler.written) > 4
+    assert crawl.statuses() == [1 if key in crawler.written else 0 for key in range(1, 9001)]
 
 
 @only("mariadb", "postgres")
@@ -106,7 +96,8 @@ def test_a_row_whose_write_meets_a_lock_is_narrowed_down(crawl):
 
 
 @only("mysql")
-def test_a_locked_table_fails_the_run_rather_than_hanging_it(crawl):
+def test_a_locked_table_fails_the_run_rather_than_hanging_it(crawl, shorten):
+    shorten(LOCK_PATIENCE=1)
     with crawl.create([-1] * 10).engine.connect() as crawler:
         crawl.cli("migrate")
         crawler.exec_driver_sql("LOCK TABLES urls WRITE")

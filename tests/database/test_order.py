@@ -225,11 +225,11 @@ def test_a_job_that_is_always_due_starves_no_other(crawl, tmp_path):
 
 
 def test_a_long_job_holds_up_its_own_table_only(crawl, tmp_path):
-    create_counters(crawl, 40000)
+    create_counters(crawl, 400)
     create_counters(crawl, 1, "other")
     owe_one_run(crawl, tmp_path, long="UPDATE t SET n = n + 1", waiting="UPDATE t SET note = 'x' WHERE id = 1")
-    long = crawl.start_slowly("serve")
-    assert "Job long is running" in crawl.cli("run", "waiting", code=75, throttle_idle=0).err
+    long = crawl.start_in_mid_run("serve")
+    assert "Job long is running" in crawl.cli("run", "waiting", code=75).err
     with crawl.settings["sql_jobs"].open("a") as file:
         file.write("-- name: free\n-- schedule: @every 1s\nUPDATE other SET n = n + 1")
     second = crawl.start("serve")
@@ -238,7 +238,7 @@ def test_a_long_job_holds_up_its_own_table_only(crawl, tmp_path):
 
     assert long.stop() == 0
     wait_for(lambda: second.runs(job="waiting"))
-    assert counters(crawl) == {1: 40000}
+    assert counters(crawl) == {1: 400}
 
 
 @pytest.mark.parametrize("stopped_by", ["the schedule", "hand"])
@@ -264,10 +264,11 @@ def test_a_stopped_run_is_finished_before_the_next_begins(crawl, tmp_path, stopp
 
 @on_servers
 def test_a_frozen_run_cannot_wake_up_beside_another_job_on_its_table(crawl, tmp_path):
-    create_counters(crawl, 40000)
+    create_counters(crawl, 400)
     write_jobs(crawl, tmp_path, bump="UPDATE t SET n = n + 1", note="UPDATE t SET note = 'x' WHERE id = 1")
-    frozen = crawl.start_slowly("run", "bump", lease_duration="1s")
+    frozen = crawl.start_in_mid_run("run", "bump", lease_duration="1s")
     crawl.freeze(frozen)
+    frozen.let_go()
     wait_for(lambda: crawl.start("run", "note").wait().code == 0)
     before = counters(crawl)
     frozen.signal(signal.SIGCONT)
@@ -314,13 +315,13 @@ def test_a_zone_that_is_respelt_keeps_its_catch_up(crawl):
 
 @only("sqlite")
 def test_a_job_that_waits_its_turn_is_not_at_fault(crawl, tmp_path):
-    create_counters(crawl, 40000)
+    create_counters(crawl, 400)
     ago = datetime.now(UTC) - timedelta(minutes=10)
     when = f"{ago.minute} {ago.hour} * * *"
     schedule_jobs(crawl, tmp_path, long=(when, "UPDATE t SET n = n + 1"), next=(when, "UPDATE t SET note = 'x'"))
     with crawl.queue() as queue:
         Replica(queue, ago - timedelta(hours=1))
-    daemon = crawl.start_slowly("serve")
+    daemon = crawl.start_in_mid_run("serve")
     wait_for(lambda: crawl.report("status")["daemons"])
     assert crawl.report("status", "--check")["jobs"]["next"]["waiting_for"] == "long"
     wait_for(lambda: daemon.metric("recrawl_job_overdue_seconds", job_name="next") == 0)

@@ -231,7 +231,7 @@ def test_a_crash_in_mid_run_probes_no_host_twice_and_loses_no_outcome(crawl):
     crawl.create([(f"https://h{n % hosts}.example/{n}", -1) for n in range(2 * hosts)], audited=True)
     crawl.settings.update(retry_probe="1h", lease_duration="2s")
     crawl.owe_one_run()
-    daemon = crawl.start_slowly("serve", idle="90%")
+    daemon = crawl.start_in_mid_run("serve")
     daemon.signal(signal.SIGKILL)
     daemon.wait()
     assert crawl.value("SELECT SUM(releases) FROM urls") < hosts

@@ -86,10 +86,11 @@ def test_ended_cooldowns_are_gathered_so_that_requeueing_takes_a_tenth_of_the_ti
 
 
 @on_servers
-def test_a_cooldown_stays_until_its_locked_url_is_out(crawl):
+def test_a_cooldown_stays_until_its_locked_url_is_out(crawl, shorten):
     with_host_column(crawl, ["a.example", "a.example", "b.example"])
     crawl.cool(("a.example", -1), ("b.example", -1))
-    with crawl.engine.begin() as crawler, patch("jobs.sweep.loop.LOCK_PATIENCE", 0.5):
+    shorten(LOCK_PATIENCE=0.5)
+    with crawl.engine.begin() as crawler:
         crawler.exec_driver_sql("SELECT * FROM urls WHERE id = 1 FOR UPDATE")
         assert crawl.run("cooldown").status == "partial"
     assert crawl.statuses() == [-1, 0, 0] and crawl.sql("SELECT domain FROM domain_cooldowns") == [("a.example",)]

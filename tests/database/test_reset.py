@@ -101,7 +101,7 @@ def test_wrong_usage_is_one_json_object_too(crawl, arguments):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_manual_run_after_a_whole_batch(crawl, number):
-    run = crawl.create([-1] * 5000).start_slowly("run", "reset", "--json")
+    run = crawl.create([-1] * 5000).start_in_mid_run("run", "reset", "--json")
     run.signal(number)
     assert run.wait().code == 128 + number
     assert run.json["status"] == "interrupted" and 0 < run.json["rows_affected"] == crawl.statuses().count(0) < 5000

@@ -351,14 +351,15 @@ def test_advice_on_a_limit_and_the_word_for_rows_that_only_matched(crawl, tmp_pa
 
 
 @only("mariadb")
-def test_a_whole_statement_outwaits_a_table_lock(crawl, tmp_path):
+def test_a_whole_statement_outwaits_a_table_lock(crawl, tmp_path, shorten):
     """The lock lasts for longer than a batch would keep coming back."""
+    shorten(LOCK_PATIENCE=0.5)
     create_counters(crawl, 1)
     write_jobs(crawl, tmp_path, job="INSERT INTO t (id) VALUES (2)")
     with crawl.engine.connect() as crawler:
         crawler.exec_driver_sql("LOCK TABLES t WRITE")
         run = crawl.start("run", "job")
-        time.sleep(13)
+        time.sleep(4)
     assert run.wait().code == 0 and counters(crawl) == {0: 2}
 
 

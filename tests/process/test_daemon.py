@@ -1,6 +1,7 @@
 """`serve`: its routes, its signals, and a database or a clock that misbehaves."""
 
 import json
+import select
 import socket
 import subprocess
 from datetime import UTC, datetime, timedelta
@@ -14,6 +15,14 @@ from tests.support.clock import fake_clock
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
+
+
+@pytest.fixture
+def systemd(tmp_path_factory):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind(str(tmp_path_factory.mktemp("s") / "notify"))
+        listener.settimeout(30)
+        yield listener
 
 
 def test_a_scheduled_reset_shows_on_metrics(crawl):
@@ -89,18 +98,29 @@ def test_a_scrape_never_queries_the_database(crawl):
 
 
 @only("sqlite")
-def test_a_clock_step_loses_no_run_and_repeats_none(crawl, tmp_path):
+def test_a_clock_step_loses_no_run_and_repeats_none(crawl, tmp_path, systemd):
+    def step_and_be_seen(offset):
+        """The daemon pings the watchdog after each look at the clock."""
+        step(offset)
+        while select.select([systemd], [], [], 0)[0]:
+            systemd.recv(99)
+        assert [systemd.recv(99) for _ in range(3)] == [b"WATCHDOG=1"] * 3
+
     now = datetime.now(UTC)
     to_four = now.replace(hour=4, minute=0, second=0) + timedelta(days=1) - now
     clock, step = fake_clock(tmp_path, to_four)
     (tmp_path / "crontab").write_text("# name: early\n30 4 * * * true\n")
-    daemon = crawl.create([-1]).start("serve", crontab=tmp_path / "crontab", **clock)
+    watched = {"NOTIFY_SOCKET": systemd.getsockname(), "WATCHDOG_USEC": 300_000}
+    daemon = crawl.create([-1]).start("serve", crontab=tmp_path / "crontab", **clock, **watched)
+    assert systemd.recv(99) == b"READY=1"
     daemon.wait_log("database ready")
-    step(to_four + timedelta(hours=2))
+    step_and_be_seen(to_four + timedelta(hours=2))
     wait_for(lambda: daemon.runs() and daemon.runs(job="early"))
-    step(to_four)
-    step(to_four + timedelta(days=3, hours=2))
-    wait_for(lambda: len(crawl.history()) == 4)
+    step_and_be_seen(to_four)
+    step_and_be_seen(to_four + timedelta(hours=2))  # past both times once more
+    step_and_be_seen(to_four + timedelta(days=3, hours=2))
+    wait_for(lambda: daemon.runs() >= 2 and daemon.runs(job="early") >= 2)
+    assert daemon.stop() == 0 and len(crawl.history()) == 4
     times = [datetime.fromisoformat(run["scheduled_at"]) for run in crawl.history() if run["job"] == "reset"]
     assert [time.hour for time in times] == [5, 5] and times[0] - times[1] == timedelta(days=3)
 
@@ -140,16 +160,12 @@ def test_replicas_whose_clocks_differ_by_minutes_give_one_run(crawl, tmp_path):
 
 
 @only("sqlite")
-def test_systemd_hears_ready_watchdog_and_stopping(crawl, tmp_path_factory):
-    path = str(tmp_path_factory.mktemp("s") / "notify")
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
-        systemd.bind(path)
-        systemd.settimeout(30)
-        daemon = crawl.create([]).start("serve", NOTIFY_SOCKET=path, WATCHDOG_USEC=600_000)
-        assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
-        daemon.signal(15)
-        wait_for(lambda: systemd.recv(99) == b"STOPPING=1")
-        assert daemon.wait().code == 0
+def test_systemd_hears_ready_watchdog_and_stopping(crawl, systemd):
+    daemon = crawl.create([]).start("serve", NOTIFY_SOCKET=systemd.getsockname(), WATCHDOG_USEC=600_000)
+    assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
+    daemon.signal(15)
+    wait_for(lambda: systemd.recv(99) == b"STOPPING=1")
+    assert daemon.wait().code == 0
 
 
 @only("sqlite")

@@ -10,7 +10,7 @@ from tests.support.crawl import fail_again
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 
-ROWS = 6000
+ROWS = 2000
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def test_the_process_is_ended(crawl, proxy, number, code):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_the_process_is_ended_on_sqlite(crawl, number):
     with one_exact_run(crawl):
-        daemon = crawl.start_slowly("serve", idle="95%")
+        daemon = crawl.start_in_mid_run("serve")
         daemon.signal(number)
         daemon.wait()
         assert 0 < crawl.value("SELECT SUM(releases) FROM urls") < ROWS
@@ -77,8 +77,9 @@ def test_a_frozen_process_frees_its_rows_and_writes_nothing_when_it_thaws(crawl,
 
 def test_a_process_frozen_between_batches_is_fenced_off(crawl):
     with one_exact_run(crawl):
-        frozen = crawl.start_slowly("serve", idle="95%")
+        frozen = crawl.start_in_mid_run("serve")
         crawl.freeze(frozen)
+        frozen.let_go()
         assert 0 < crawl.value("SELECT SUM(releases) FROM urls") < ROWS
         wait_for(crawl.start("serve").runs)
         crawl.sql("UPDATE urls SET visited = -1")

@@ -1,19 +1,18 @@
 """An SQL job changes each row once through faults, gives way to the crawler, and delays no other job."""
 
-import random
 import signal
 from collections import Counter
 
 import pytest
 
-from jobs.run.listener import Listener
 from tests.conftest import on_servers, only
 from tests.database.test_locks import IMPATIENT
+from tests.support.crawl import DescendingWriter
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 from tests.support.sql_jobs import counters, create_counters, owe_one_run, write_jobs
 
-ROWS = 20000
+ROWS = 3000
 BUMP = "UPDATE t SET n = n + 1"
 WRITE = rb"(?<!EXPLAIN )UPDATE [`\"]?t\b[^;]* IN "
 CHANGES = {"update": "UPDATE t SET n = n + 1 WHERE note IS NULL", "delete": "DELETE FROM t WHERE note IS NULL"}
@@ -29,7 +28,7 @@ def test_n_plus_1_through_kill_9_and_three_replicas_on_sqlite(crawl, tmp_path):
     create_counters(crawl, ROWS)
     owe_one_run(crawl, tmp_path, job=BUMP)
     crawl.settings |= {"lease_duration": "2s"}
-    daemon = crawl.start_slowly("serve", idle="95%")
+    daemon = crawl.start_in_mid_run("serve")
     daemon.signal(signal.SIGKILL)
     daemon.wait()
     assert set(counters(crawl)) == {0, 1}
@@ -77,25 +76,14 @@ def test_a_held_row_stops_no_other_and_the_crawlers_value_stands(crawl, tmp_path
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_two_row_transactions_in_descending_order_at_the_cursor(crawl, tmp_path, change):
-    create_counters(crawl, 30000)
+    create_counters(crawl, 9000)
     write_jobs(crawl, tmp_path, job=CHANGES[change])
-    chance, position, written = random.Random(1), [0], set()
-
-    class Follow(Listener):
-        def advanced(self, job, rows):
-            position[0] += rows
-
-    def write(conn):
-        low = min(position[0] + chance.randrange(1, 1500), 29000)
-        for key in (low + chance.randrange(1, 900), low):
-            if conn.exec_driver_sql(f"UPDATE t SET note = 'mine', n = 5 WHERE id = {key}").rowcount:
-                written.add(key)
-
-    with crawl.writing(write, pause=0):
-        result = crawl.run("job", listener=Follow())
-    assert result.status == "success" and len(written) > 4
-    others = {} if change == "delete" else dict.fromkeys(range(1, 30001), 1)
-    assert dict(crawl.sql("SELECT id, n FROM t")) == others | dict.fromkeys(written, 5)
+    crawler = DescendingWriter("UPDATE t SET note = 'mine', n = 5", 9000)
+    with crawl.writing(crawler.write, pause=0):
+        result = crawl.run("job", listener=crawler)
+    assert result.status == "success" and len(crawler.written) > 4
+    others = {} if change == "delete" else dict.fromkeys(range(1, 9001), 1)
+    assert dict(crawl.sql("SELECT id, n FROM t")) == others | dict.fromkeys(crawler.written, 5)
 
 
 @only("mariadb", "postgres")

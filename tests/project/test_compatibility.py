@@ -181,7 +181,9 @@ def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
         wait_for(lambda: hook.messages, 60)
         assert first.stop() == 0
     crawl.sql("UPDATE recrawl_jobs SET scheduled_since = 0, paused_until = NULL WHERE job = 'bump'")
-    assert crawl.start_slowly("serve", launcher=old, idle="98%", until=lambda: 1 in counters(crawl)).stop() == 0
+    slowed = crawl.start("serve", launcher=old, throttle_idle="95%")
+    wait_for(lambda: 1 in counters(crawl), 120)
+    assert slowed.stop() == 0
     before = stored(crawl)
     kept = ("attempts", "hosts", "open_releases", "notices", "host_releases")
     assert all(before[f"recrawl_{name}"] for name in kept) and set(counters(crawl)) == {0, 1}

@@ -1,5 +1,6 @@
 """A crawler's database, seen from the crawler's side."""
 
+import random
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -127,14 +128,10 @@ class Crawl:
         self._processes.append(Process(*arguments, waits=self.waits, **self.settings | variables))
         return self._processes[-1]
 
-    def start_slowly(self, *arguments, idle="99%", until=None, **variables):
-        """Returns in mid-run, once a batch has committed.
-
-        At 99% a run rests 99 times as long as it has worked, so on a busy machine its first batch can take a minute.
-        """
-        process = self.start(*arguments, throttle_idle=idle, **variables)
-        process.wait_log("run throttled")
-        wait_for(until or (lambda: self.value("SELECT SUM(rows_affected) FROM recrawl_runs")), 240, "the first batch")
+    def start_in_mid_run(self, *arguments, **variables):
+        """Returns once the first batch has committed. The run goes no further until `let_go`, but it can be stopped."""
+        process = self.start(*arguments, is_held=True, throttle_idle="1%", **variables)  # so that no batches overlap
+        wait_for((process.folder / "gate").exists, what="the first batch")
         return process
 
     def cli(self, *arguments, code=0, **variables):
@@ -266,3 +263,26 @@ class NoRest(threading.Event):
 
     def wait(self, timeout=None):
         return False
+
+
+class DescendingWriter(Listener):
+    """A crawler that writes two rows just ahead of the sweep, the higher one first.
+
+    The sweep waits for one more such transaction after each batch, so the two always meet.
+    """
+
+    def __init__(self, update, rows):
+        self._update, self._rows, self._chance = update, rows, random.Random(1)
+        self._position, self._transactions, self.written = 0, 0, set()
+
+    def advanced(self, job, rows):
+        self._position += rows
+        before = self._transactions
+        wait_for(lambda: self._transactions > before, what="the crawler")
+
+    def write(self, conn):
+        low = min(self._position + self._chance.randrange(1, 1500), self._rows - 1000)
+        for key in (low + self._chance.randrange(1, 900), low):
+            if conn.exec_driver_sql(f"{self._update} WHERE id = {key}").rowcount:
+                self.written.add(key)
+        self._transactions += 1

@@ -16,6 +16,8 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from jobs.sweep.throttle import Throttle
+from scheduler.__main__ import main
 from tests.support.servers import wait_for
 
 EXECUTABLE = str(Path(sys.executable).with_name("recrawl"))
@@ -89,9 +91,24 @@ def holders_of(constant):
     return holders
 
 
-def _child(arguments, env, folder, pipe, waits):
-    from scheduler.__main__ import main
+def _hold_after_the_first_batch(gate):
+    """The run waits where a throttle would, for as long as the file `gate` exists."""
+    wait, passed = Throttle.wait, threading.Event()
 
+    def wait_at_the_gate(throttle):
+        wait(throttle)
+        if throttle._ctx.checkpoint.counts.rows_affected and not passed.is_set():
+            passed.set()
+            gate.touch()
+            while gate.exists():
+                throttle._ctx.sleep(0.1)
+
+    Throttle.wait = wait_at_the_gate
+
+
+def _child(arguments, env, folder, pipe, waits, is_held):
+    if is_held:
+        _hold_after_the_first_batch(folder / "gate")
     for constant, seconds in waits.items():
         for module in holders_of(constant):
             setattr(module, constant, seconds)
@@ -106,7 +123,7 @@ def _child(arguments, env, folder, pipe, waits):
 
 
 class Process:
-    def __init__(self, *arguments, launcher=None, stderr="file", waits=None, **variables):
+    def __init__(self, *arguments, launcher=None, stderr="file", waits=None, is_held=False, **variables):
         """With a `launcher`, such as [EXECUTABLE], the process is started from scratch. Otherwise `waits` gives other
         values to some of its constants, such as {"LOCK_PATIENCE": 1}.
 
@@ -126,7 +143,9 @@ class Process:
                     [*launcher, *arguments], env=env, stdout=out, stderr=pipe or err, cwd=self.folder
                 )
             else:
-                self._process = _forks.Process(target=_child, args=(arguments, env, self.folder, pipe, waits or {}))
+                self._process = _forks.Process(
+                    target=_child, args=(arguments, env, self.folder, pipe, waits or {}, is_held)
+                )
                 self._process.start()
         if pipe:
             pipe.close()
@@ -161,6 +180,10 @@ class Process:
         self.signal(signal.SIGSTOP)
         threads = ["ps", "-L", "-o", "state=", "-p", str(self.pid)]
         wait_for(lambda: set(subprocess.check_output(threads, text=True).split()) == {"T"}, what="recrawl to freeze")
+
+    def let_go(self):
+        """For a process that was started with `is_held`."""
+        (self.folder / "gate").unlink()
 
     def stop(self):
         self.signal(signal.SIGTERM)
