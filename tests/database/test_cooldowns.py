@@ -1,5 +1,6 @@
 """The cooldown list: holding, expiry, and the many ways in which crawlers store it."""
 
+import re
 import signal
 import time
 from datetime import UTC, datetime, timedelta
@@ -110,7 +111,7 @@ def test_with_nothing_expired_the_url_table_is_not_touched(crawl):
     with Proxy(crawl.server.port) as proxy:
         proxy.records = True
         crawl.cli("run", "cooldown", database_url=proxy.route(crawl.url), cooldown_requeue="true", urls_table="pages")
-    assert b"domain_cooldowns" in proxy.seen and b"`pages`" not in proxy.seen and b'"pages"' not in proxy.seen
+    assert b"domain_cooldowns" in proxy.seen and not re.search(rb"(FROM|UPDATE) \S*pages", proxy.seen)
 
 
 @pytest.mark.parametrize("keyed", [True, False])

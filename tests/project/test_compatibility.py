@@ -12,6 +12,7 @@ from tests.conftest import only, server_of
 from tests.support import released
 from tests.support.crawl import RARELY, Crawl
 from tests.support.processes import Process
+from tests.support.proxy import Proxy
 from tests.support.receivers import WebServer
 from tests.support.servers import free_port, wait_for
 from tests.support.sql_jobs import counters, create_counters, write_jobs
@@ -160,6 +161,15 @@ def test_what_the_first_release_stored_opens_whole(crawl):
     assert crawl.statuses().count(-1) == 4 and crawl.statuses()[passed - 1] == -1
 
 
+def kill_each_step_of_a_migration(crawl):
+    steps = [rb"CREATE TABLE[^(]*host_states", rb"DELETE FROM \S*run_details", rb"DELETE FROM \S*recrawl_hosts"]
+    for step in [*steps, rb"UPDATE \S*recrawl_schema_version"]:
+        with Proxy(crawl.server.port) as proxy:
+            proxy.trap(lambda: migration.signal(signal.SIGKILL), at=step)  # noqa: B023
+            migration = crawl.start("migrate", database_url=proxy.route(crawl.settings["database_url"]))
+            assert migration.wait().code == -signal.SIGKILL, step
+
+
 def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
     """It has attempts, a host that is down, open releases, a notice, and an SQL job that was stopped halfway."""
     urls = [f"https://{host}.example/{number}" for host in ("down", "up") for number in range(8)]
@@ -191,6 +201,8 @@ def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
     reports = [crawl.report(*command, launcher=old) for command in commands]
     assert [host["state"] for host in reports[1]["hosts"]] == ["down", "up"]
 
+    if crawl.server:
+        kill_each_step_of_a_migration(crawl)
     crawl.cli("migrate")
     for command, report in zip(commands, reports, strict=True):
         assert_kept(report, crawl.report(*command), VARYING if "--dry-run" in command else set(), command[0])
