@@ -1,8 +1,15 @@
-"""`crawl` is an empty database of each kind in turn. `@only("mysql", ...)` narrows the kinds."""
+"""`crawl` is an empty database of each kind in turn. How a test chooses its databases:
+
+- `@only("mysql", ...)` narrows the kinds.
+- `@any_database` is for a test in which the kind does not matter. It runs on one, and such tests take different ones.
+- Of any other test's kinds, `make test` runs one for each case, and `make test-slow` runs the rest.
+"""
 
 import functools
 import gc
 import os
+import zlib
+from collections import defaultdict
 from contextlib import ExitStack
 
 import pytest
@@ -25,7 +32,7 @@ def only(*kinds):
 
 
 on_servers = only(*KINDS[:3])
-own_server = pytest.mark.own_server
+own_server, any_database = pytest.mark.own_server, pytest.mark.any_database
 
 
 def missing(what, how):
@@ -77,9 +84,30 @@ def pytest_configure():
     shared_folder()  # before the workers start
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The soak takes minutes and mostly waits, so it starts first."""
-    items.sort(key=lambda item: item.path.name != "test_soak.py")
+    items[:] = [item for case, kinds in _cases(items).items() for item in _shared_out(case, kinds)]
+    items.sort(key=lambda item: item.path.name != "test_soak.py")  # It takes minutes and mostly waits.
+
+
+def _cases(items):
+    """Tests that differ only in their database, by a name without it."""
+    cases = defaultdict(list)
+    for item in items:
+        kind = item.callspec.params.get("crawl", "") if hasattr(item, "callspec") else ""
+        name, _, parameters = item.nodeid.partition("[")
+        cases[name + parameters.replace(kind, "", 1)].append(item)
+    return cases
+
+
+def _shared_out(case, kinds):
+    first = kinds[zlib.crc32(case.encode()) % len(kinds)]
+    if first.get_closest_marker("any_database"):
+        return [first]
+    for item in kinds:
+        if item is not first:
+            item.add_marker(pytest.mark.slow)
+    return kinds
 
 
 def pytest_collection_finish():

@@ -8,7 +8,7 @@ PERIOD = 4  # seconds between scheduled times
 URLS = 2000  # skipped ones, and as many for the crawler to finish
 COUNTERS = 2000
 TABLE_OF = {"reset": "urls", "count": "counters"}
-SQL_JOB = f"-- name: count\n-- schedule: @every {PERIOD}s\nUPDATE counters SET n = n + 1;\n"
+SQL_JOB = f"-- name: count\n-- schedule: @every {PERIOD}s\n-- batches: on\nUPDATE counters SET n = n + 1;\n"
 
 
 def create_tables(crawl):

@@ -20,6 +20,7 @@ TIMEOUT = 4
 LONGEST_RECOVERY = 60
 LONGEST_SILENT_STALL = 30
 CONNECTIONS = 90  # the account's limit, which three replicas never reach by themselves
+NOT_JUST_PLANNED = rb"(?<!EXPLAIN )(?<!JSON\) )(?<!FROM ')"
 _COMPLAINT = re.compile(r"^\S+ (warning|error) ", re.MULTILINE)
 
 
@@ -125,7 +126,7 @@ class Site:
         table, skip = self.chance.choice(list(TABLE_OF.values())), self.chance.randrange(2)
         for replica in self.replicas:
             bound = (lambda replica=replica: action(replica)) if callable(action) else action
-            replica.proxy.trap(bound, at=rb"(?<!EXPLAIN )UPDATE [`\"]?" + table.encode(), skip=skip)
+            replica.proxy.trap(bound, at=NOT_JUST_PLANNED + rb"UPDATE [`\"]?" + table.encode(), skip=skip)
         try:
             self.watch(lambda: any(replica.proxy.sprung.is_set() for replica in self.replicas), "a batch", every=0.01)
         finally:

@@ -9,7 +9,7 @@ import pytest
 from config.times import EPOCH
 from jobs.run.listener import Listener
 from jobs.state.job_states import register
-from tests.conftest import only
+from tests.conftest import any_database, only
 from tests.support.servers import wait_for
 
 THREE_HOSTS = [(f"https://{host}.example/", -1) for host in "abc"]
@@ -60,6 +60,7 @@ def test_rows_that_a_trigger_refuses_are_tried_again_until_it_lets_them_through(
     assert crawl.sql("SELECT id FROM urls WHERE visited = -1") == [(5,)]
 
 
+@any_database
 def test_a_run_stops_early_if_most_rows_are_refused(crawl):
     refuse(crawl.create([-1] * 5000), "NEW.id > 0")
     report = crawl.report("run", "reset", code=1)

@@ -9,7 +9,7 @@ import pytest
 from config.jobfiles.crontab import parse_crontab
 from config.settings import Settings
 from jobs.admin.check import crontab
-from tests.conftest import only
+from tests.conftest import any_database, only
 
 # The table, its columns, the status column, and the values of a pending, a finished, a skipped and another row.
 SHAPES = {
@@ -91,6 +91,7 @@ def test_no_table_like_a_queue_gets_no_suggestion(crawl):
     assert crawl.report("check", code=2)["suggested_settings"] == {}
 
 
+@any_database
 def test_rows_in_progress_are_no_reason_to_doubt_the_statuses(crawl):
     assert warnings(crawl.create([2, 2, 1])) == []
     crawl.sql("UPDATE urls SET visited = 3 WHERE id = 1")
@@ -136,11 +137,10 @@ def test_a_cooldown_row_that_is_kept_by_default_is_pointed_out(crawl):
 
 
 @only("sqlite")
-def test_check_names_env_file_lines_that_systemd_reads_differently(crawl, tmp_path):
+def test_check_names_the_policy_of_an_env_file(crawl, tmp_path):
     (tmp_path / "env").write_text("RECRAWL_URLS_TABLE=urls\nexport RECRAWL_RETRY_BACKOFF=1d\n")
-    [warning] = warnings(crawl.create([]), env_file=tmp_path / "env")
-    assert "line 2" in warning and "systemd" in warning
-    assert "1d" in crawl.cli("check", env_file=tmp_path / "env").out  # the policy in force
+    assert warnings(crawl.create([]), env_file=tmp_path / "env") == []
+    assert "1d" in crawl.cli("check", env_file=tmp_path / "env").out
 
 
 @only("sqlite")

@@ -7,7 +7,7 @@ import pytest
 
 from jobs import errors
 from jobs.db.mysql import MySQL
-from tests.conftest import on_servers, only, own_server, server_class
+from tests.conftest import any_database, on_servers, only, own_server, server_class
 from tests.support.crawl import Crawl
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
@@ -73,6 +73,7 @@ def test_a_table_lock_is_named_and_leaves_no_backend_waiting(crawl):
 
 
 @on_servers
+@any_database
 def test_on_a_slow_link_a_live_holder_keeps_a_short_lease(crawl):
     crawl.create([-1] * 600, audited=True).owe_one_run()
     with Proxy(crawl.server.port) as proxy:

@@ -13,7 +13,7 @@ from jobs.admin.single_urls import explain
 from jobs.queue.ledger.host_states import count_down
 from jobs.queue.tables.hosts import Host
 from jobs.run.listener import Listener
-from tests.conftest import only
+from tests.conftest import any_database, only
 from tests.support.crawl import NoRest
 from tests.support.processes import Process
 from tests.support.servers import wait_for
@@ -69,6 +69,7 @@ def playing(crawl, rows, **variables):
         yield Play(crawl, queue)
 
 
+@any_database
 def test_a_host_that_is_down_gets_one_probe_at_a_time_and_all_its_urls_once_it_is_back(crawl):
     with playing(crawl, pages("a.example", 200), **PROBE) as play:
         assert play.hours([0, 1, 2, 3, 6, 7, 14, 15, 22, 23], DOWN) == dict.fromkeys([0, 1, 3, 7, 15, 23], 1)
@@ -144,6 +145,7 @@ def test_a_probe_that_the_crawler_has_lost_is_not_waited_for_for_ever(crawl):
 
 @only("sqlite")
 @pytest.mark.parametrize("settings", [RECOMMENDED, PROBE | {"retry_max_attempts": 2}], ids=["recommended", "strict"])
+@any_database
 def test_a_two_day_outage_of_the_crawlers_own_network_parks_nothing_and_mends_itself(crawl, settings):
     rows = [row for host in range(20) for row in pages(f"h{host}.example", 1 + host % 4 * 10)]
     with playing(crawl, rows, **settings) as play:
@@ -186,6 +188,7 @@ def test_the_table_of_hosts_is_bounded(crawl):
 
 
 @only("sqlite", "postgres")
+@any_database
 def test_a_requeue_obeys_probing_and_the_operators_word_skips_it(crawl):
     crawl.create(pages("a.example", 30) + pages("b.example", 30)).with_cooldowns()
     crawl.settings.update(retry_probe="1d", retry_max_per_host=20, cooldown_requeue="true")

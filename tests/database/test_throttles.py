@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from jobs.sweep.pace import BATCH_SECONDS, Pace
-from tests.conftest import only, own_server, server_class
+from tests.conftest import any_database, only, own_server, server_class
 from tests.support.crawl import Crawl
 from tests.support.servers import binary, free_port, wait_for
 
@@ -53,6 +53,7 @@ def test_it_waits_while_the_server_is_busy(crawl):
 
 
 @only("mysql", "mariadb", "postgres")
+@any_database
 def test_unknown_lag_counts_as_lagging(crawl):
     crawl.create([-1]).owe_one_run()
     assert "lag is unknown" in crawl.cli("check", throttle_replica_url=crawl.server.url("x", free_port())).out

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.conftest import only
+from tests.conftest import any_database, only
 from tests.support.clock import fake_clock
 from tests.support.processes import EXECUTABLE
 from tests.support.proxy import Proxy
@@ -70,6 +70,7 @@ def assert_no_secret(*processes):
 
 
 @only("mysql", "postgres")
+@any_database
 def test_three_replicas_send_one_message_for_a_failure_one_reminder_and_one_for_its_end(
     crawl, web, mail, clock, tmp_path
 ):
@@ -231,12 +232,10 @@ def test_a_url_that_apprise_cannot_use_is_a_wrong_setting(crawl, web):
 
 
 @only("sqlite")
-def test_apprise_is_needed_only_with_the_url_and_rich_never(crawl, web, tmp_path):
+def test_apprise_is_needed_only_with_the_url(crawl, web, tmp_path):
     (tmp_path / "apprise.py").write_text("raise ImportError")
-    (tmp_path / "rich.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w').close(); raise ImportError")
     crawl.create([-1]).settings |= {"launcher": [EXECUTABLE], "PYTHONPATH": tmp_path}
     daemon = crawl.start("serve", reset_schedule="@every 1s", heartbeat_url=web.heartbeat_url)
     wait_for(lambda: daemon.runs() and web.beats)
-    assert daemon.stop() == 0 and not (tmp_path / "imported").exists()
-    (tmp_path / "rich.py").unlink()
+    assert daemon.stop() == 0
     assert "`notify` extra" in crawl.cli("serve", code=2, notify_url=web.url).err

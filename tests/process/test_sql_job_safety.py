@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.conftest import on_servers, only
+from tests.conftest import any_database, on_servers, only
 from tests.database.test_locks import IMPATIENT
 from tests.support.crawl import DescendingWriter
 from tests.support.proxy import Proxy
@@ -88,6 +88,7 @@ def test_two_row_transactions_in_descending_order_at_the_cursor(crawl, tmp_path,
 
 @only("mariadb", "postgres")
 @pytest.mark.parametrize("connections", [None, 2])
+@any_database
 def test_a_long_job_delays_no_other(crawl, tmp_path, connections):
     """The long job is a whole statement that waits for a row, for longer than its lease."""
     crawl.create([-1])

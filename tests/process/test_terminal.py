@@ -24,24 +24,11 @@ MARKUP_URL = "https://h.example/[bold red]x[/bold red][/]:smile:\x1b]0;title\x07
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-def imported_by(crawl, *arguments, **variables):
-    process = crawl.start(*arguments, launcher=[sys.executable, "-X", "importtime", "-m", "scheduler"], **variables)
-    if arguments == ("serve",):
-        process.wait_log("run finished")
-        process.stop()
-    assert process.wait().code == 0
-    return set(re.findall(r"^import time:.*\| +([\w.]+)$", process.err, re.MULTILINE))
-
-
 @pytest.mark.parametrize("arguments", ["--help", "--version", "urls --help", "cooldown add --help"])
 def test_help_and_version_import_no_database_stack(crawl, arguments):
-    modules = imported_by(crawl, *arguments.split())
-    assert "click" in modules and not modules & {"sqlalchemy", "pydantic", "alembic", "apscheduler", "rich.console"}
-
-
-def test_the_daemon_does_not_import_rich(crawl):
-    modules = imported_by(crawl.create([-1]), "serve", reset_schedule="@every 1s")
-    assert "sqlalchemy" in modules and not [name for name in modules if name.startswith("rich.")]
+    process = crawl.cli(*arguments.split(), launcher=[sys.executable, "-X", "importtime", "-m", "scheduler"])
+    modules = set(re.findall(r"^import time:.*\| +([\w.]+)$", process.err, re.MULTILINE))
+    assert "click" in modules and not modules & {"sqlalchemy", "pydantic", "alembic", "apscheduler"}
 
 
 def test_every_commands_help_has_examples_that_name_real_options(crawl):

@@ -17,6 +17,8 @@ from tests.support.receivers import WebServer
 from tests.support.servers import free_port, wait_for
 from tests.support.sql_jobs import counters, create_counters, write_jobs
 
+pytestmark = pytest.mark.slow
+
 # The values of these keys differ from one call to the next, or are prose.
 VARYING = {"started_at", "finished_at", "duration_seconds", "instance", "message", "overdue_seconds"}
 # These differ too when the two versions have each done the work themselves, or name the newest migration.
@@ -187,8 +189,9 @@ def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
     crawl.cli("run", "reset", launcher=old)
     with WebServer() as hook:
         crawl.cli("pause", "bump", launcher=old)
-        first = crawl.start("serve", launcher=old, crontab=tmp_path / "crontab", notify_url=hook.url)
-        wait_for(lambda: hook.messages, 60)
+        hasty = released.LATEST.launcher("from scheduler.notify import rules; rules.GRACE /= 60")
+        first = crawl.start("serve", launcher=hasty, crontab=tmp_path / "crontab", notify_url=hook.url)
+        wait_for(lambda: hook.messages)
         assert first.stop() == 0
     crawl.sql("UPDATE recrawl_jobs SET scheduled_since = 0, paused_until = NULL WHERE job = 'bump'")
     slowed = crawl.start("serve", launcher=old, throttle_idle="95%")
@@ -221,8 +224,6 @@ DESCRIBE_THE_INTERFACE = """
 import json
 from config.settings import Settings
 from scheduler.cli.app import recrawl
-
-pytestmark = pytest.mark.slow
 
 def commands(command, *path):
     yield path, [flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")]

@@ -27,9 +27,9 @@ class Release(NamedTuple):
     revision: str  # of the tables that it stores
     own_libraries: tuple = ()  # that today's code does not need. For the others, it uses today's.
 
-    def launcher(self):
-        """The command that stands for the release's `recrawl`."""
-        return [*_python(_installed(self)), "-m", "scheduler"]
+    def launcher(self, first="pass"):
+        """The command that stands for the release's `recrawl`. It runs the code `first` before that."""
+        return [*_python(_installed(self)), "-c", f"{first}; from scheduler.__main__ import main; main()"]
 
     def evaluate(self, code):
         """What `code` prints when it imports the release's modules."""
