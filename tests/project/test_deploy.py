@@ -29,6 +29,7 @@ def call(*command, **options):
 
 @only("mysql")
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_runs_the_reset(crawl, tmp_path, source):
     uv, copy = Path(sys.executable).with_name("uv"), tmp_path / "copy"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "node_modules", "__pycache__"))

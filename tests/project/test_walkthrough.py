@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.conftest import program
 from tests.support.transcript import WALKTHROUGH, real_steps, shown_steps
 
@@ -20,6 +22,7 @@ def steady_words(output):
     return re.sub("|".join(WHAT_VARIES), "*", " ".join(output.split()))
 
 
+@pytest.mark.slow
 def test_the_walkthrough_is_what_really_happens():
     program("curl")
     page = WALKTHROUGH.read_text()

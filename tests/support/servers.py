@@ -29,6 +29,11 @@ UNPRIVILEGED = {"user": "nobody"} if os.geteuid() == 0 else {}
 NO_SYNCING = ["--innodb-flush-log-at-trx-commit=2", "--innodb-flush-method=nosync", "--skip-innodb-doublewrite"]
 
 
+def _memory_folder():
+    """Each test leaves hundreds of files, and on a disk making and deleting them is much of its time."""
+    return "/dev/shm" if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 8e9 else None
+
+
 def free_port():
     """A port below the ephemeral range, so that no client socket takes it during a restart.
 
@@ -118,7 +123,7 @@ class Server:
         self.options = list(options)
         self.durable = durable
         self.port = free_port()
-        self.folder = Path(tempfile.mkdtemp(prefix=f"recrawl-{self.kind}-"))
+        self.folder = Path(tempfile.mkdtemp(prefix=f"recrawl-{self.kind}-", dir=None if durable else _memory_folder()))
         self.data = self.folder / "data"
         self.process = None
         if self.run_as:
