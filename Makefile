@@ -33,7 +33,7 @@ bench-retries: .venv/has-postgres
 soak: .venv/has-postgres
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-simulate: .venv/has-bench
+simulate: .venv/has-test
 	$(BIN)/python -m benchmarks.simulation $(ARGS)
 
 constraints: .venv/has-test

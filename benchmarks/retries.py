@@ -9,14 +9,14 @@ from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 
 from benchmarks.crawler import HOSTS, crawling
-from benchmarks.simulation import RECOMMENDED
+from benchmarks.simulation import AUTO
 from benchmarks.speed import OPTIONS, fill, print_row, settle, skip_rows
 from tests.support.crawl import Crawl
 from tests.support.processes import EXECUTABLE
 from tests.support.servers import HOW_TO_GET, SERVERS, binary
 
-PARTS = ("time", "requeue", "memory")
-OUR_RETRY_TABLES = ("recrawl_attempts", "recrawl_host_states", "recrawl_open_releases", "recrawl_host_releases")
+PARTS = ("rules", "hourly", "requeue", "memory")
+OUR_RETRY_TABLES = ("attempts", "host_states", "open_releases", "host_releases", "crawlers")
 COOLDOWNS = {"cooldown_enabled": "true", "cooldown_time_format": "epoch"}
 # Runs a command, and then writes its peak memory in KB to stderr.
 WITH_PEAK = (
@@ -39,10 +39,10 @@ def print_header(*titles):
 
 
 def forget_retries(crawl):
-    crawl.sql(*(f"TRUNCATE {table}" for table in OUR_RETRY_TABLES))
+    crawl.sql(*(f"TRUNCATE recrawl_{table}" for table in OUR_RETRY_TABLES))
 
 
-def time_round(crawl, rows, seed):
+def time_round(crawl, rows, seed, parts):
     """Yields the name and the report of each reset. A fifth of the rows are skipped for each."""
 
     def reset(**variables):
@@ -50,45 +50,40 @@ def time_round(crawl, rows, seed):
         with crawling(crawl.engine, rows, seed):
             return measured(crawl, "run", "reset", "--json", **variables)[0].json
 
+    def release_an_hour_ago(percent, its_seed):
+        """Then the round's fifth of the rows are skipped, and any other released ones finish."""
+        forget_retries(crawl)
+        finish_all()
+        skip_rows(crawl, percent, its_seed)
+        assert crawl.run(at=datetime.now(UTC) - timedelta(hours=1), retry_track="true").status == "success"
+        skip_rows(crawl, 20, seed)
+        crawl.sql("UPDATE urls SET visited = 1 WHERE visited = 0")
+
     def finish_all():
         crawl.sql("UPDATE urls SET visited = 1 WHERE visited != 1")
 
     skip_rows(crawl, 20, seed)
     yield "plain", reset()
-
-    def release_two_days_ago(percent):
-        """Then a fifth of all rows fail again, and any others finish. A tenth of the hosts are cooling."""
-        forget_retries(crawl)
-        finish_all()
-        skip_rows(crawl, percent, seed)
-        assert crawl.run(at=datetime.now(UTC) - timedelta(days=2), retry_track="true").status == "success"
-        skip_rows(crawl, 20, seed)
-        crawl.sql("UPDATE urls SET visited = 1 WHERE visited = 0", "DELETE FROM domain_cooldowns")
+    if "rules" in parts:
+        crawl.sql("DELETE FROM domain_cooldowns")
         crawl.cool(*((f"h{number}.example", 86400) for number in range(0, HOSTS, 10)))
-
-    policies = RECOMMENDED | COOLDOWNS | {"retry_max_per_host": max(1, round(rows * 0.2 / HOSTS * 0.75))}
-    release_two_days_ago(20)
-    crawl.sql("TRUNCATE recrawl_open_releases")
-    yield "no probing, and no outcomes to note", reset(**policies | {"retry_probe": None})
-
-    release_two_days_ago(25)
-    yield "every policy on", reset(**policies)
-
-    # Now those have failed again too, and a long backoff holds every URL. The first reset still has outcomes to note.
-    finish_all()
-    skip_rows(crawl, 20, seed)
-    holding = policies | {"retry_backoff": "30d"}
-    assert crawl.run(**holding).status == "success"
-    report = reset(**holding)
-    assert report["rows_affected"] < rows / 1000, report
-    yield "holds everything", report
+        cap = max(1, round(rows * 0.2 / HOSTS * 0.75))
+        for name, its_seed in (("most releases failed again", seed), ("most releases finished", seed + 100)):
+            release_an_hour_ago(25, its_seed)
+            yield f"every rule, {name}", reset(**AUTO, **COOLDOWNS, retry_max_per_host=cap, retry_max_attempts=6)
+    if "hourly" in parts:
+        release_an_hour_ago(20, seed)
+        assert crawl.run(**AUTO).status == "success"  # It finds that every host is down.
+        report = reset(**AUTO)
+        assert report["rows_affected"] < rows / 1000, report
+        yield "releases next to nothing", report
     finish_all()
 
 
-def print_times(crawl, rows, rounds):
+def print_times(crawl, rows, rounds, parts):
     reports = defaultdict(list)
     for seed in range(1, rounds + 1):
-        for name, report in time_round(crawl, rows, seed):
+        for name, report in time_round(crawl, rows, seed, parts):
             reports[name].append(report)
     seconds = {name: statistics.median(run["duration_seconds"] for run in runs) for name, runs in reports.items()}
     print_header("server", "reset", "released", "held", "run s", "x plain")
@@ -141,7 +136,7 @@ def print_requeues(crawl):
 
 def print_memory(crawl, hosts):
     create_copy(crawl, "scattered", f"CONCAT('www.host-', MOD(id, {hosts}), '.example')")
-    settings = RECOMMENDED | {"urls_table": "scattered"}
+    settings = AUTO | {"urls_table": "scattered"}
     commands = {
         "a reset that probes every host": ("run", "reset"),
         "a dry run, after every probe has failed": ("run", "reset", "--dry-run"),
@@ -166,8 +161,8 @@ def run(kind, *, rows=1_000_000, rounds=3, parts=PARTS):
             print_requeues(crawl)
         if "memory" in parts:
             print_memory(crawl, rows // 2)
-        if "time" in parts:
-            print_times(crawl, rows, rounds)
+        if {"rules", "hourly"} & set(parts):
+            print_times(crawl, rows, rounds, parts)
 
 
 def main():

@@ -1,18 +1,18 @@
-"""Simulated crawls. Every figure in them is invented.
+"""Simulated crawls: hosts, their URLs, and the kind of crawler. All but the recorded outages is invented.
 
-Whether a fetch works depends only on the URL, the hour and the host's load, so every way of retrying meets the same
-world. Times are whole hours from the start, and a URL's key is its place in `World.urls`.
+Times are whole hours from the start, and a URL's key is its place in `World.urls`.
 """
 
 import math
 import random
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-DAY = 24
+from benchmarks.outages import DAY, drawn_from_the_figures, long_and_invented
+
 NEVER = math.inf
-LIMIT_PER_HOUR = 100
-LIMITED_HOSTS = range(1, 11)
+GOOD_FOR = 5 * DAY  # A good page works for at least this long between being found and the end.
 
 
 class Url(NamedTuple):
@@ -21,81 +21,76 @@ class Url(NamedTuple):
     works_from: float
 
 
+class Crawler(NamedTuple):
+    runs_every: int = 1  # hours; the first run of a day is at 06:00
+    run_hours: int = 1  # A run takes this long, so a host allows that many times its hourly limit.
+    share_per_run: float = 1  # of the pending URLs, at random
+    cools_hosts: bool = False  # after a failure, it skips the host's other URLs of that run without fetching them
+    is_banned_at: float = NEVER  # times a host's limit; a ban lasts a day
+
+
+CRAWLERS = {
+    "cooling": Crawler(cools_hosts=True),
+    "blunt": Crawler(is_banned_at=3),
+    "nightly": Crawler(runs_every=DAY, run_hours=8),
+    "backlog": Crawler(share_per_run=1 / DAY),
+}
+
+
 @dataclass(frozen=True)
 class World:
     days: int
     urls: list[Url]  # in the order in which the crawler finds them
     down_hours: dict[int, set[int]]  # by host
-    network_outage: range  # the crawler's own, in which every fetch fails
-    keeps_cooldown_table: bool
+    limits: dict[int, int]  # fetches in an hour, for the hosts that have a limit
+    crawler: Crawler
+    network_outage: range = range(0)  # the crawler's own, in which every fetch fails
 
-    def is_down(self, host, hour):
-        return hour in self.down_hours.get(host, ())
+    def is_up(self, host, hour):
+        return hour not in self.down_hours[host] and hour not in self.network_outage
 
-    def is_limited(self, host, load):
-        """`load` counts this hour's fetches from the host, this one included."""
-        return host in LIMITED_HOSTS and load > LIMIT_PER_HOUR
-
-    def works(self, url, hour, load):
-        refused = self.is_down(url.host, hour) or self.is_limited(url.host, load)
-        return hour >= url.works_from and not refused and hour not in self.network_outage
-
-
-def flaky_urls(seed, days=90, per_day=500):
-    """URLs mostly fail one by one. The largest host blocks the crawler for a week, and the crawler notes cooldowns."""
-    chance = random.Random(seed)
-    urls = _urls(chance, hosts=200, days=days, per_day=per_day, sitemap=600, dead=0.05, flaky=0.10, flaky_hours=36)
-    block = set(range(20 * DAY, 27 * DAY))
-    return World(days, urls, {0: block}, range(40 * DAY, 42 * DAY), keeps_cooldown_table=True)
+    def is_good(self, url):
+        hours = range(math.ceil(min(url.works_from, self.days * DAY)), self.days * DAY)
+        return (
+            len(hours) - sum(hour in hours for hour in {*self.down_hours[url.host], *self.network_outage}) >= GOOD_FOR
+        )
 
 
-def focused(seed, days=40, per_day=500):
-    """A few hosts with many URLs each."""
-    return _failing_hosts(random.Random(seed), 150, days, per_day)
+def mixed_hosts(crawler, seed, outages=drawn_from_the_figures, days=30, links=9000):
+    """200 hosts. A third have a rate limit, from 5 to 300 fetches an hour. 30 sitemaps have 200 URLs on average."""
+    chance, hosts = random.Random(seed), range(200)
+    limits = {host: round(5 * 60 ** chance.random()) for host in chance.sample(hosts, len(hosts) // 3)}
+    sitemaps = [(chance.choice(hosts), chance.randint(50, 350)) for _ in range(30)]
+    urls = _urls(chance, hosts, days, links, sitemaps, dead=0.015, flaky=0.045)
+    return World(days, urls, {host: outages(chance, days * DAY) for host in hosts}, limits, CRAWLERS[crawler])
 
 
-def broad(seed, days=40, per_day=500):
-    """Many hosts, most of which have a few URLs at most."""
-    return _failing_hosts(random.Random(seed), 5000, days, per_day)
-
-
-WORLDS = {"focused": focused, "broad": broad, "flaky-urls": flaky_urls}
-
-
-def _failing_hosts(chance, hosts, days, per_day):
-    """Hosts fail as wholes, and the crawler tells us nothing but the flag."""
-    urls = _urls(chance, hosts=hosts, days=days, per_day=per_day, sitemap=300, dead=0.02, flaky=0.10, flaky_hours=2)
-    down_hours = {host: _down_hours(chance, days * DAY) for host in range(hosts)}
+def long_outages(host_count, seed, outages=None, days=40, links=13_333):
+    """Hosts fail as wholes and for long, whatever `outages` says. Ten have a limit of 100, and a sitemap of 300."""
+    chance, hosts, limits = random.Random(seed), range(host_count), dict.fromkeys(range(1, 11), 100)
+    urls = _urls(chance, hosts, days, links, [(host, 300) for host in limits], dead=0.02, flaky=0.10)
+    down_hours = {host: long_and_invented(chance, days * DAY) for host in hosts}
     outage_start = days // 3 * DAY + chance.randrange(DAY)
-    return World(days, urls, down_hours, range(outage_start, outage_start + DAY), keeps_cooldown_table=False)
+    return World(days, urls, down_hours, limits, Crawler(), range(outage_start, outage_start + DAY))
 
 
-def _down_hours(chance, hours):
-    """A host goes down about every 15 days, for a log-normal time with a median of a day. 8% die for good."""
-    down, hour = set(), 0
-    while (hour := hour + round(chance.expovariate(1 / (15 * DAY)))) < hours:
-        length = math.ceil(chance.lognormvariate(math.log(DAY), 1))
-        down.update(range(hour, min(hour + length, hours)))
-        hour += length
-    if chance.random() < 0.08:
-        down.update(range(chance.randrange(hours), hours))
-    return down
+WORLDS = {name: partial(mixed_hosts, name) for name in CRAWLERS}
+WORLDS |= {"focused": partial(long_outages, 150), "broad": partial(long_outages, 5000)}
 
 
-def _urls(chance, *, hosts, days, per_day, sitemap, dead, flaky, flaky_hours):
+def _urls(chance, hosts, days, links, sitemaps, *, dead, flaky):
     """Links are found through the first two thirds of the time, on hosts of Zipf-distributed size.
 
-    Each host with a rate limit also has one sitemap, whose URLs are all found at once. A share `dead` of the URLs
-    never works. A share `flaky` fails at first, for an exponential time with a mean of `flaky_hours`.
+    The URLs of a sitemap, which is a host and a size, are all found at once. A share `dead` of the URLs never works.
+    A share `flaky` fails at first, for an exponential time with a mean of two hours.
     """
-    span = days * DAY * 2 // 3
-    weights = [1 / (rank + 1) for rank in range(hosts)]
-    found = [(host, chance.randrange(span)) for host in chance.choices(range(hosts), weights, k=per_day * span // DAY)]
-    for host in LIMITED_HOSTS:
-        found += [(host, chance.randrange(span))] * sitemap
+    span, weights = days * DAY * 2 // 3, [1 / (host + 1) for host in hosts]
+    found = [(host, chance.randrange(span)) for host in chance.choices(hosts, weights, k=links)]
+    for host, size in sitemaps:
+        found += [(host, chance.randrange(span))] * size
     urls = []
     for host, hour in sorted(found, key=lambda pair: pair[1]):
         draw = chance.random()
-        delay = NEVER if draw < dead else chance.expovariate(1 / flaky_hours) if draw < dead + flaky else 0
+        delay = NEVER if draw < dead else chance.expovariate(1 / 2) if draw < dead + flaky else 0
         urls.append(Url(host, hour, hour + delay))
     return urls

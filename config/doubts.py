@@ -47,5 +47,7 @@ def without_effect(settings: Settings) -> Iterator[str]:
         yield "RECRAWL_COOLDOWN_FLAG_COLUMN: expiry resets the flag only with RECRAWL_COOLDOWN_EXPIRE=clear."
     if settings.retry_max_per_host and settings.cooldown_requeue and settings.reset_schedule.is_off:
         yield "RECRAWL_RETRY_MAX_PER_HOST: only a reset renews the cap, and RECRAWL_RESET_SCHEDULE is off."
+    if settings.retry_probe == "auto" and settings.reset_schedule.is_off:
+        yield "RECRAWL_RETRY: only a reset looks at outcomes and probes hosts, and RECRAWL_RESET_SCHEDULE is off."
     if "throttle_max_lag" in settings.model_fields_set and not settings.throttle_replica_url:
         yield "RECRAWL_THROTTLE_MAX_LAG: it has no effect until RECRAWL_THROTTLE_REPLICA_URL is set."

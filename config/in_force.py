@@ -13,7 +13,7 @@ from config.errors import mask_credentials
 from config.schedule import Schedule
 from config.settings import Settings, variable
 from config.times import exact_duration
-from config.values import Address, NoneMeans
+from config.values import Address, NoneMeans, Ordered
 
 MASK = "***"
 _SECRETS = ("database_password", "notify_url", "heartbeat_url")
@@ -56,8 +56,12 @@ def _text(value: object) -> str:
             return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         case [timedelta(), *_]:
             return ",".join(map(_text, value))
+        case Ordered():
+            return ",".join(map(_text, value))
         case tuple():  # statuses, whose order means nothing
-            return ",".join(sorted({"NULL" if status is None else _text(status) for status in value}))
+            return ",".join(sorted(set(map(_text, value))))
+        case None:
+            return "NULL"
         case "NULL":
             return "'NULL'"
     return str(value)

@@ -19,11 +19,13 @@ from config.in_force import Setting, describe
 from config.jobfiles.crontab import Crontab, read_crontab
 from config.jobfiles.sql_file import read_sql_jobs
 from config.jobfiles.sql_script import Family, Script, SqlJobFile
-from config.settings import Settings, variable
+from config.retry_rules import Rule, read_rules
+from config.settings import AUTO_RETRY, Settings, variable
 from config.textfile import is_utf8, unquote
 from config.times import parse_zone, system_zone
 
 SQL_JOB_DIGEST = "the digest of the SQL job "  # with the job's name, a key among the public settings
+FROM_AUTO = "RECRAWL_RETRY=auto"  # as the source of a setting
 _ENV_FILE, _TIMEZONE = variable("env_file"), variable("timezone")
 
 
@@ -75,6 +77,7 @@ class Config:
     family: Family | None  # the dialect of the SQL jobs; None without a database
     crontab: Crontab = field(default_factory=Crontab)
     sql_job_file: SqlJobFile = field(default_factory=SqlJobFile)
+    retry_rules: tuple[Rule, ...] = ()
 
     @property
     def sql_jobs(self) -> tuple[Script, ...]:
@@ -90,7 +93,7 @@ class Config:
         return variables | {f"{SQL_JOB_DIGEST}{script.name}": script.digest[:12] for script in self.sql_jobs}
 
     def reloaded(self) -> "Config":
-        """The same settings, with the files of jobs read again. Raises SettingsError if one is wrong."""
+        """The same settings, with the files of jobs and rules read again. Raises SettingsError if one is wrong."""
         settings, config = self.settings, self
         problems: list[str] = []
         if settings.crontab:
@@ -101,6 +104,9 @@ class Config:
             with _noted_in(problems):
                 file = read_sql_jobs(settings.sql_jobs, settings.timezone, self.family, taken)
                 config = replace(config, sql_job_file=file)
+        if settings.retry_rules:
+            with _noted_in(problems):
+                config = replace(config, retry_rules=read_rules(settings.retry_rules))
         if problems:
             raise SettingsError("\n".join(problems))
         return config
@@ -116,8 +122,11 @@ def load(
     """With `needs_database=None`, a database is required only if a built-in job or an SQL job needs one."""
     problems: list[str] = []
     sources, file = _sources(environ, env_file, problems)
-    given = ChainMap(*(source.variables for source in sources))
     settings = _validated(sources, problems)
+    if settings.retry == "auto":
+        sources.append(Source.of({variable(name): text for name, text in AUTO_RETRY.items()}, FROM_AUTO))
+        settings = _validated(sources, problems)
+    given = ChainMap(*(source.variables for source in sources))
     url = _checked_together(settings, needs_database, problems)
     family = url.family if url else None
 
@@ -175,8 +184,9 @@ def _validated(sources: Sequence[Source], problems: list[str]) -> Settings:
             message = re.sub("a valid boolean.*", "true or false", message)
             wrong[variable(str(error["loc"][0]))] = message if message[-1] in ".?" else f"{message}."
     given = ChainMap(*(source.variables for source in sources))
+    in_use = {name for source in sources for name in source.env_vars}
     for name in map(variable, Settings.model_fields):
-        if name in given and not is_utf8(given[name].text):
+        if name in given and name.lower() in in_use and not is_utf8(given[name].text):
             wrong[name] = "it is not valid UTF-8. Retype it, or save its file as UTF-8."
     if not wrong:
         return settings

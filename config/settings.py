@@ -19,6 +19,13 @@ from config.fragments import assigned_columns
 from config.textfile import read_text, split_lines, unquote
 
 DEFAULT_COOLDOWN_TABLE = "domain_cooldowns"
+# What RECRAWL_RETRY=auto gives each of these fields, unless its own variable is set.
+AUTO_RETRY = {
+    "reset_schedule": "@hourly",
+    "retry_probe": "auto",
+    "retry_backoff": "6h,7d,30d",
+    "retry_stalled_after": "3d",
+}
 
 
 def variable(field: str) -> str:
@@ -72,9 +79,11 @@ class UrlTableSettings(_Group):
     urls_table: str = "urls"
     urls_status_column: str = "visited"
     urls_url_column: str = "url"
+    urls_url_sql: v.Expression | None = None
     urls_host_column: str | None = None
+    urls_error_column: str | None = None
     urls_status_pending: v.Status = "0"
-    urls_status_visited: v.Status = "1"
+    urls_status_visited: v.OrderedStatuses = Field(default="1", validate_default=True)
     urls_status_skipped: v.Statuses = Field(default="-1", validate_default=True)
     urls_where: v.Condition | None = None
     urls_set: v.Assignments | None = None
@@ -97,19 +106,23 @@ class StateSettings(_Group):
 
 
 class RetrySettings(_Group):
+    retry: Annotated[Literal["auto", "off"], v.Lower] = "off"
+    retry_rules: Path | None = None
     retry_backoff: v.DurationsOrOff = None
     retry_max_attempts: v.CountOrOff = None
     retry_max_per_host: v.CountOrOff = None
-    retry_probe: v.DurationsOrOff = None
+    retry_probe: v.ProbeWaits = None
     retry_track: v.Switch = False
+    retry_stalled_after: v.DurationOrOff = None
 
     @property
     def has_retry_policy(self) -> bool:
-        return bool(self.retry_backoff or self.retry_max_attempts or self.retry_max_per_host or self.retry_probe)
+        limits = (self.retry_backoff, self.retry_max_attempts, self.retry_max_per_host)
+        return bool(self.retry_rules or self.retry_probe or any(limits))
 
     @property
     def tracks_retries(self) -> bool:
-        return self.has_retry_policy or self.retry_track
+        return self.has_retry_policy or self.retry_track or bool(self.retry_stalled_after)
 
 
 class CooldownSettings(ZoneSettings):
@@ -233,15 +246,18 @@ class Settings(
         for secret in ("database_url", "database_password", "notify_url", "heartbeat_url"):
             if getattr(self, secret) and getattr(self, f"{secret}_file"):
                 yield secret, f"{variable(secret)}_FILE is set too. Keep one of them."
-        statuses = [self.urls_status_pending, *self.urls_status_skipped]
+        # Where RECRAWL_URLS_WHERE picks the skipped rows, the others of that status may be the finished ones.
+        statuses = [self.urls_status_pending, *(() if self.urls_where else self.urls_status_skipped)]
         if self.urls_status_pending in self.urls_status_skipped:
             yield "urls_status_skipped", "it includes the pending value. Give each status a value of its own."
-        elif "urls_status_visited" in self.model_fields_set and self.urls_status_visited in statuses:
+        elif "urls_status_visited" in self.model_fields_set and set(self.urls_status_visited) & set(statuses):
             yield "urls_status_visited", "it equals the pending or a skipped value. Give each a value of its own."
+        if self.urls_url_sql and self.urls_url_column != UrlTableSettings().urls_url_column:
+            yield "urls_url_sql", "RECRAWL_URLS_URL_COLUMN is set too. Keep one of them."
         if self.tracks_retries and not self.state_enabled:
             yield (
                 "state_enabled",
-                "the RECRAWL_RETRY_* policies count attempts in our tables. Enable it, or unset them.",
+                "the RECRAWL_RETRY* settings count attempts in our tables. Enable it, or unset them.",
             )
         if not self.cooldown_enabled:
             return

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, timedelta, tzinfo
 from pathlib import Path
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, PlainValidator, SecretStr, ValidationInfo
@@ -61,9 +61,17 @@ def _statuses(text: str) -> tuple[str | None, ...]:
     return tuple(map(_status, _list(text)))
 
 
-def _durations(text: str) -> tuple[timedelta, ...]:
+class Ordered(tuple[str | None, ...]):
+    """Statuses whose order matters."""
+
+
+def durations(text: str) -> tuple[timedelta, ...]:
     items = _list(text.replace(";", ","))
     return tuple(duration for item in items for duration in parse_spaced_durations(unquote(item)))
+
+
+def _probe_waits(text: str) -> tuple[timedelta, ...] | Literal["auto"]:
+    return "auto" if text.lower() == "auto" else durations(text)
 
 
 def _secret_file(text: str) -> Path:
@@ -110,13 +118,23 @@ def _timeout(text: str) -> timedelta:
     return duration
 
 
-def _condition(text: str) -> str:
-    """It is put in parentheses beside the status test, and must not be able to leave them."""
+def _stays_in_parentheses(text: str) -> bool:
+    """The text is put in parentheses inside our own statements, and must not be able to leave them."""
     code = re.sub(r"""'[^']*'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?\*/""", " ", text, flags=re.DOTALL)
     while (reduced := re.sub(r"\([^();]*\)", " ", code)) != code:
         code = reduced
-    if re.search("[();]", code) or re.match(r"(?i)where\b", text):
+    return not re.search("[();]", code)
+
+
+def _condition(text: str) -> str:
+    if not _stays_in_parentheses(text) or re.match(r"(?i)where\b", text):
         raise ValueError("write one condition, such as `deleted_at IS NULL`: no WHERE, no `;`, balanced parentheses.")
+    return text
+
+
+def _expression(text: str) -> str:
+    if not _stays_in_parentheses(text):
+        raise ValueError("write one expression, such as `data->>'url'`: no `;`, and balanced parentheses.")
     return text
 
 
@@ -145,14 +163,17 @@ Timeout = Annotated[timedelta, _from_ascii(_timeout)]
 Share = Annotated[float, _from_ascii(_share)]
 Status = Annotated[str | None, PlainValidator(_status), NoneMeans("NULL")]
 Statuses = Annotated[tuple[str | None, ...], PlainValidator(_statuses)]
+OrderedStatuses = Annotated[tuple[str | None, ...], PlainValidator(lambda text: Ordered(_statuses(text)))]
 When = Annotated[Schedule, PlainValidator(_schedule)]
 Zone = Annotated[tzinfo, PlainValidator(parse_zone)]
 Url = Annotated[DatabaseUrl, PlainValidator(DatabaseUrl.parse)]
 HeartbeatUrl = Annotated[SecretStr, PlainValidator(lambda text: SecretStr(checked_http_url(text)))]
 SecretFile = Annotated[Path, PlainValidator(_secret_file)]
 Condition = Annotated[str, PlainValidator(_condition)]
+Expression = Annotated[str, PlainValidator(_expression)]
 Assignments = Annotated[str, PlainValidator(checked_assignments)]
 CountOrOff = Annotated[int | None, _or_off(_count), NoneMeans("off")]
 DurationOrOff = Annotated[timedelta | None, _or_off(parse_duration), NoneMeans("off")]
-DurationsOrOff = Annotated[tuple[timedelta, ...] | None, _or_off(_durations), NoneMeans("off")]
+DurationsOrOff = Annotated[tuple[timedelta, ...] | None, _or_off(durations), NoneMeans("off")]
+ProbeWaits = Annotated[tuple[timedelta, ...] | Literal["auto"] | None, _or_off(_probe_waits), NoneMeans("off")]
 AddressOrOff = Annotated[Address | None, _or_off(parse_address), NoneMeans("off")]

@@ -1,12 +1,13 @@
 """Makes the database, the store and the rest from the settings. Each is given only what it needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from threading import Event
 
 from config.errors import SettingsError
+from config.retry_rules import Rule
 from config.settings import Settings
 from config.times import utc_now
 from jobs.db.catalogue import Catalogue, read_catalogue
@@ -54,10 +55,14 @@ class Assembly:
             find_schema=self._state_schema,
             find_queue_name=self._queue_name,
         )
-        self.releaser = Releaser(
-            settings,
+
+    def releaser(self, rules: Sequence[Rule]) -> Releaser:
+        """The rules may be read again while a daemon runs, so each list of jobs gets a releaser of its own."""
+        return Releaser(
+            self.settings,
+            rules=rules,
             open_urls=self.urls,
-            open_cooldowns=self.cooldowns if settings.cooldown_enabled else None,
+            open_cooldowns=self.cooldowns if self.settings.cooldown_enabled else None,
             store=self.store,
             throttles=self.throttles,
         )
@@ -83,9 +88,11 @@ class Assembly:
         except MappingError:
             return self.store.for_reading(split_name(self.settings.urls_table, None)[1])
 
-    def urls(self) -> UrlTable:
+    def urls(self, needs_errors: bool = False) -> UrlTable:
         """Reflected anew each time, so that a daemon follows changes to the table."""
-        return UrlTable(self.database, self.settings, needs_urls=self.settings.tracks_retries)
+        return UrlTable(
+            self.database, self.settings, needs_urls=self.settings.tracks_retries, needs_errors=needs_errors
+        )
 
     def cooldowns(self) -> CooldownTable:
         if not self.settings.cooldown_enabled:
@@ -97,7 +104,8 @@ class Assembly:
         footprint = tracer.of_tables([_bare_name(settings.urls_table)], {"update"})
         if settings.cooldown_enabled:
             footprint |= tracer.of_tables([_bare_name(settings.cooldown_table)])
-        return footprint | tracer.of_text(f"{settings.urls_where or ''} {settings.urls_set or ''}")
+        fragments = (settings.urls_where, settings.urls_set, settings.urls_url_sql)
+        return footprint | tracer.of_text(" ".join(filter(None, fragments)))
 
     def cooldown_footprint(self) -> Footprint:
         footprint = self._tracer().of_tables([_bare_name(self.settings.cooldown_table)], {"update", "delete"})

@@ -15,17 +15,13 @@ BUILT_IN_NAMES = (ResetJob.name, CooldownJob.name)  # which no crontab line or S
 
 def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
     """In the order in which they run when they are due at once. Making them needs no database."""
-    settings = config.settings
+    settings, releaser = config.settings, assembly.releaser(config.retry_rules)
     jobs: list[Job] = [
-        ResetJob(
-            settings.reset_schedule, assembly.releaser, assembly.reset_footprint, is_in_use=settings.has_queue_jobs
-        )
+        ResetJob(settings.reset_schedule, releaser, assembly.reset_footprint, is_in_use=settings.has_queue_jobs)
     ]
     if settings.cooldown_enabled:
         jobs.append(
-            CooldownJob(
-                settings, assembly.cooldowns, assembly.releaser, assembly.throttles, assembly.cooldown_footprint
-            )
+            CooldownJob(settings, assembly.cooldowns, releaser, assembly.throttles, assembly.cooldown_footprint)
         )
     if config.sql_jobs:
         from jobs.statements.job import SqlJob  # it brings in sqlglot, whose 17 MB other daemons do not need

@@ -89,6 +89,15 @@ groups:
           action: Check that the crawler is running. recrawl only requeues.
           runbook_url: docs/troubleshooting.md#pending-urls-are-not-fetched
 
+      - alert: RecrawlCrawlerStalled
+        expr: max by (job) (recrawl_crawler_stalled) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Queue {{ $labels.job }}: the crawler has touched no released URL for RECRAWL_RETRY_STALLED_AFTER."
+          action: Check that the crawler is running, and that it fetches rows which were put back to pending.
+          runbook_url: docs/troubleshooting.md#pending-urls-are-not-fetched
+
       - alert: RecrawlManyUrlsParked
         expr: |
           max by (job) (recrawl_urls_held{reason="parked"})

@@ -147,6 +147,16 @@ tests:
         eval_time: 7h
         exp_samples: [{labels: '{job="stuck"}', value: 1}]
 
+  - name: a stalled crawler alerts
+    interval: 5m
+    input_series:
+      - {series: 'recrawl_crawler_stalled{job="stalled"}', values: 0x3 1x10}
+      - {series: 'recrawl_crawler_stalled{job="working"}', values: 0x14}
+    promql_expr_test:
+      - expr: count by (job) (ALERTS{alertname="RecrawlCrawlerStalled", alertstate="firing"})
+        eval_time: 1h
+        exp_samples: [{labels: '{job="stalled"}', value: 1}]
+
   - name: a wave of parking alerts, and a steady heap does not
     interval: 5m
     input_series:

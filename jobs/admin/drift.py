@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from config.in_force import MASK
-from config.loading import Config
-from config.settings import variable
+from config.loading import FROM_AUTO, Config
+from config.settings import AUTO_RETRY, variable
 from jobs.assembly import Assembly
 from jobs.run.settings_drift import Difference, differences
 from jobs.state.daemons import DaemonRecord, live_daemons
@@ -60,7 +60,7 @@ def describe(differing: Sequence[Difference], ours: str, theirs: str) -> list[st
 
 
 def variables_to_borrow(config: Config, daemon: DaemonRecord, *, only_unset: bool) -> Iterator[dict[str, str]]:
-    """What to set in order to see the queue as the daemon does. Then the same without its files of jobs.
+    """What to set in order to see the queue as the daemon does. Then the same without its files.
 
     Those files may be on another host.
     """
@@ -69,8 +69,12 @@ def variables_to_borrow(config: Config, daemon: DaemonRecord, *, only_unset: boo
     ours_with_cooldowns = ours | {switch: daemon.settings.get(switch, ours[switch])}
     differing = [*differences(ours, daemon.settings), *differences(ours_with_cooldowns, daemon.settings)]
     borrowed = {name: text for name, _, text in differing if text is not None and MASK not in text}
+    if variable("retry") in borrowed:  # It changes the defaults of these, which the daemon may have overridden.
+        borrowed |= {name: daemon.settings[name] for name in map(variable, AUTO_RETRY) if name in daemon.settings}
     if only_unset:
-        unset = {each.variable for each in config.in_force if each.source in ("default", "system", "TZ")}
+        unset = {each.variable for each in config.in_force if each.source in ("default", "system", "TZ", FROM_AUTO)}
         borrowed = {name: text for name, text in borrowed.items() if name in unset - _NEVER_ACTED_ON}
     yield borrowed
-    yield {name: text for name, text in borrowed.items() if name not in (variable("crontab"), variable("sql_jobs"))}
+    # A command that changes rows must not go without the rules.
+    files = set(map(variable, ["crontab", "sql_jobs"] if only_unset else ["crontab", "sql_jobs", "retry_rules"]))
+    yield {name: text for name, text in borrowed.items() if name not in files}

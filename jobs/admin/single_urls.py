@@ -14,13 +14,13 @@ from jobs.admin.forecast import Forecast
 from jobs.assembly import Assembly
 from jobs.db.key import Key
 from jobs.errors import NotFound
-from jobs.queue.judge import Verdict
 from jobs.queue.ledger.attempts import Attempts
 from jobs.queue.policy.decision import Reason
-from jobs.queue.policy.host_control import UpOrDown
+from jobs.queue.policy.host_state import UpOrDown
 from jobs.queue.tables.hosts import Host, HostList
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.queue.tables.urls import UrlTable
+from jobs.queue.verdicts import Verdict
 from jobs.state.tables import from_ms, to_ms
 
 
@@ -31,7 +31,9 @@ class Marked(NamedTuple):
 
 def mark(urls: UrlTable, state: str, texts: Sequence[str]) -> Marked:
     """Each key in a transaction of its own, so that we never wait for one row while we hold another."""
-    value = urls.statuses.require_visited() if state == "visited" else urls.statuses.skipped[0]
+    if urls.statuses.visited_is_skipped_too:
+        raise UsageError("Finished and skipped rows have the same status here, so a status cannot mark one. Use SQL.")
+    value = (urls.statuses.require_visited() if state == "visited" else urls.statuses.skipped)[0]
     urls.verify()
     index, keys = urls.key, {}
     for text in texts:
@@ -60,13 +62,16 @@ class Explanation:
     reason: Reason | None = None
     until: datetime | None = None  # when no cooldown, backoff or wait for a probe holds it any longer
     next_release_at: datetime | None = None
-    host_state: UpOrDown | None = None  # this field and the next are None unless the URL is skipped
+    host_state: UpOrDown | None = None  # this field and those after it are None unless the URL is skipped
     host_awaits_crawler: bool | None = None  # whether the host's last release is still pending
+    error: str | None = None
+    learned_limit: int | None = None  # of its host
+    max_per_host: int | None = None
+    rules: tuple[int, ...] = ()  # the lines of those that apply
 
 
-def explain(assembly: Assembly, url: str, now: datetime) -> list[Explanation]:
+def explain(forecast: Forecast, url: str) -> list[Explanation]:
     """One for each row that has this URL."""
-    forecast = Forecast(assembly, now)
     found = forecast.judge().without_host_limits(_rows_with(forecast.urls, [url]))
     return [_explained(forecast, verdict) for verdict in found]
 
@@ -82,7 +87,7 @@ def _explained(forecast: Forecast, verdict: Verdict) -> Explanation:
     )
     if explanation.state != "skipped":
         return explanation
-    if url.host and not verdict.hold and forecast.limits_hosts:  # Then it depends on the host's other URLs.
+    if url.host and not verdict.hold and forecast.policy.limits_hosts:  # Then it depends on the host's other URLs.
         pages = forecast.judge(Host(url.host)).pages(None, forecast.urls.last_key())
         verdict = next((other for page in pages for other in page if other.url.key == url.key), verdict)
     state, wait = forecast.host_states({url.host})[url.host], forecast.wait(verdict)
@@ -93,6 +98,10 @@ def _explained(forecast: Forecast, verdict: Verdict) -> Explanation:
         next_release_at=wait.next_release_at,
         host_state=state.up_or_down,
         host_awaits_crawler=state.pending_rounds > 0,
+        error=url.error or None,
+        learned_limit=state.limit or None,
+        max_per_host=verdict.terms.limits.max_per_host or None,
+        rules=verdict.terms.limits.rules,
     )
 
 
@@ -135,9 +144,9 @@ def _rows_with(urls: UrlTable, named: Sequence[str]) -> UrlPage:
 def _state(urls: UrlTable, key: Key) -> str:
     tests = {
         "skipped": urls.matches,
+        "visited": urls.statuses.is_visited,
         "excluded": urls.statuses.is_skipped,
         "pending": urls.statuses.is_pending,
-        "visited": urls.statuses.is_visited,
     }
     with urls.database.connect() as conn:
         return next(

@@ -17,6 +17,7 @@ from jobs.db.dialect import Column, Condition, Dialect, DriverConnection, Limits
 from jobs.db.lossy_text import ExactBytes, LossyText
 
 MEMORY = DatabaseUrl("sqlite", ":memory:")
+_MOST_MEMORY_KB = 16_000
 _BUSY_MS = 2000
 _ERRORS: dict[int, type[errors.DatabaseError]] = {
     sqlite3.SQLITE_BUSY: errors.Contention,
@@ -65,7 +66,8 @@ class SQLite(Dialect):
                 f"RECRAWL_DATABASE_URL: there is no file {os.path.abspath(url.database)}.",
                 "Name the crawler's database; an absolute path takes four slashes (sqlite:////srv/crawl.db).",
             )
-        target = url.database if url == MEMORY else f"{Path(url.database).absolute().as_uri()}?mode=rw"
+        # A database with no name is in memory, but moves to a temporary file if it outgrows its cache.
+        target = "" if url == MEMORY else f"{Path(url.database).absolute().as_uri()}?mode=rw"
         conn = sqlite3.connect(
             target,
             uri=True,
@@ -76,6 +78,8 @@ class SQLite(Dialect):
             cached_statements=0,  # lists of keys are written into the statements, so a cache would only fill the memory
         )
         conn.text_factory = _as_text
+        if url == MEMORY:
+            conn.execute(f"PRAGMA cache_size = -{_MOST_MEMORY_KB}")
         return conn
 
     def send(self, conn: DriverConnection, sql: str) -> int:

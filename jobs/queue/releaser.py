@@ -1,21 +1,25 @@
 """Putting skipped URLs back to pending, under whatever rules are in force. Both built-in jobs do it through here."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
 
 import structlog
 
+from config.retry_rules import Rule
 from config.settings import RetrySettings, Settings
 from config.wording import counted
 from jobs.db.database import retry_on_lock
 from jobs.queue.judge import Cooling, Judge, RetryRecords
 from jobs.queue.ledger.attempts import Attempts
 from jobs.queue.ledger.bookkeeping import Bookkeeper
+from jobs.queue.ledger.crawlers import read_pace
 from jobs.queue.ledger.host_releases import read_host_releases
 from jobs.queue.ledger.host_states import HostStates
-from jobs.queue.ledger.outcomes import observe
+from jobs.queue.ledger.learning import Learner
+from jobs.queue.ledger.outcomes import Observer
+from jobs.queue.policy.crawler_pace import CrawlerPace
 from jobs.queue.policy.decision import Policy, by_reason
 from jobs.queue.selection import HostTally, Recorder, RetrySelection
 from jobs.queue.tables.cooldowns import CooldownTable
@@ -26,7 +30,7 @@ from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
 from jobs.state.position import START, Position
 from jobs.state.store import StateStore
-from jobs.state.tables import to_ms
+from jobs.state.tables import State, to_ms
 from jobs.sweep.loop import cursor_on, sweep
 from jobs.sweep.throttle import Throttle, Throttles
 
@@ -38,24 +42,29 @@ class Releaser:
         self,
         settings: Settings,
         *,
-        open_urls: Callable[[], UrlTable],
+        rules: Sequence[Rule],
+        open_urls: Callable[[bool], UrlTable],
         open_cooldowns: Callable[[], CooldownTable] | None,
         store: StateStore,
         throttles: Throttles,
     ) -> None:
-        """`open_cooldowns` is None while cooldowns are off."""
-        self.open_urls, self._open_cooldowns, self._store, self._throttles = open_urls, open_cooldowns, store, throttles
+        """`open_urls` is told whether errors are to be read. `open_cooldowns` is None while cooldowns are off."""
+        self._open_urls, self._open_cooldowns = open_urls, open_cooldowns
+        self._store, self._throttles = store, throttles
         self.retry_settings: RetrySettings = settings
-        self.policy, self.covers_subdomains = Policy.of(settings), settings.cooldown_subdomains
+        self.policy, self.covers_subdomains = Policy.of(settings, rules), settings.cooldown_subdomains
         self.tracks_retries = settings.tracks_retries
+
+    def open_urls(self, *, with_errors: bool = False) -> UrlTable:
+        return self._open_urls(with_errors or self.policy.needs_errors)
 
     def verify_cooldowns(self) -> None:
         if self._open_cooldowns:
             self._open_cooldowns().verify()
 
-    def verified_urls(self) -> UrlTable:
+    def verified_urls(self, *, with_errors: bool = False) -> UrlTable:
         """Refuse a mapping that does not fit the URL table, or that lacks what the rules in force need."""
-        urls = self.open_urls()
+        urls = self.open_urls(with_errors=with_errors)
         if self._open_cooldowns or self.tracks_retries:
             urls.reader()
         if self.tracks_retries:
@@ -80,6 +89,7 @@ class Releaser:
             attempts=Attempts(state, urls.key),
             hosts=HostStates(state),
             used_turns=read_host_releases(state, set if scope is None else scope.covered_names),
+            pace=_stored_pace(state),
             is_vouched_for=is_vouched_for,
         )
 
@@ -91,10 +101,12 @@ class Releaser:
             return None
         state, scratch = self._store.for_reading(), self._store.scratch()
         hosts = HostStates(scratch, over=HostStates(state))
-        for observation in observe(urls, state, to_ms(now), pause):
-            changed = observation.changed_hosts(self.policy.hosts, hosts, to_ms(now))
-            scratch.database.write(partial(hosts.write, hosts=changed))
-        return RetryRecords(attempts=Attempts(state, urls.key), hosts=hosts, used_turns=Counter())
+        learner, stored_pace = Learner(urls, self.policy.hosts, hosts, to_ms(now)), _stored_pace(state)
+        for observation in Observer(urls, state, to_ms(now), pause=pause).observations():
+            scratch.database.write(partial(hosts.write, hosts=learner.from_outcomes(observation)))
+            pace = stored_pace.after(observation.pace, to_ms(now))
+        scratch.database.write(partial(hosts.write, hosts=learner.from_new_rows()))
+        return RetryRecords(attempts=Attempts(state, urls.key), hosts=hosts, used_turns=Counter(), pace=pace)
 
     def selection(
         self,
@@ -110,7 +122,7 @@ class Releaser:
             return None
         judge = Judge(urls, self.policy, self.cooling(ctx.clock), records, as_of=ctx.as_of, scope=scope)
         state, run_id = ctx.checkpoint.state, ctx.checkpoint.run.id
-        recorder = Recorder(state, records.attempts, self.policy, run_id, judge.now) if records else None
+        recorder = Recorder(state, records.attempts, run_id, judge.now) if records else None
         return RetrySelection(urls, judge, recorder, tally)
 
     def release(self, ctx: RunContext, urls: UrlTable, selection: RetrySelection | None) -> Report:
@@ -121,7 +133,7 @@ class Releaser:
         report = sweep(ctx, self._throttles, urls.release, selection)
         if self.tracks_retries:
             self.bookkeeper(ctx, urls).note_own_releases()
-        if self.policy.hosts.probe_waits and report.rows_failed:
+        if self.policy.limits_hosts and report.rows_failed:
             self.bookkeeper(ctx, urls).pass_over_refused()
         return report
 
@@ -140,6 +152,11 @@ class Releaser:
             Throttle(ctx, self._throttles).wait()
             retry_on_lock(commit, urls.database.timeout)
         return Report()
+
+
+def _stored_pace(state: State) -> CrawlerPace:
+    with state.database.connect() as conn:
+        return read_pace(state, conn)
 
 
 def release_summary(result: RunResult) -> list[str]:

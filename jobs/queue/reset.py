@@ -1,21 +1,20 @@
 """The reset: the cron line's job. It puts skipped URLs back to pending."""
 
-import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
-from itertools import pairwise
 
+import sqlalchemy as sa
 import structlog
 
 from config.schedule import Schedule
-from config.settings import RetrySettings
 from config.times import format_duration
-from config.wording import counted
 from jobs.db.footprint import Footprint
 from jobs.errors import MappingError
+from jobs.queue.findings import policy_findings
+from jobs.queue.ledger.crawlers import read_pace
 from jobs.queue.releaser import Releaser, release_summary
 from jobs.queue.selection import HostTally
 from jobs.queue.tables.hosts import HostList, host_of_entry
@@ -24,9 +23,9 @@ from jobs.result import Finding, Report, RunResult
 from jobs.run.context import RunContext
 from jobs.run.job import DatabaseJob
 from jobs.state.position import START
+from jobs.state.tables import State
 
 log = structlog.get_logger()
-_RUNS_SAMPLED = 25
 
 
 class ResetJob(DatabaseJob):
@@ -55,7 +54,18 @@ class ResetJob(DatabaseJob):
         self._releaser.open_urls().verify_grants()
 
     def findings(self, now: datetime) -> Iterator[Finding]:
-        return _policy_findings(self._releaser.retry_settings, self.schedule, now)
+        return policy_findings(self._releaser.retry_settings, self._releaser.policy.rules, self.schedule, now)
+
+    def find_stall(self, state: State, conn: sa.Connection) -> str | None:
+        if not (longest := self._releaser.retry_settings.retry_stalled_after):
+            return None
+        if (untouched := timedelta(milliseconds=read_pace(state, conn).untouched_for)) < longest:
+            return None
+        return (
+            f"The crawler has touched no released URL for {format_duration(untouched)}. Check that it is running, and "
+            "that it fetches rows which were put back to pending. If such a pause is normal, raise "
+            "RECRAWL_RETRY_STALLED_AFTER."
+        )
 
     def rows_to_do(self) -> int:
         return self._releaser.open_urls().count_matching()
@@ -101,37 +111,3 @@ class ResetJob(DatabaseJob):
         if not (only_host := ctx.checkpoint.run.only_host):
             return None
         return HostList([(host_of_entry(only_host), ctx.as_of)], subdomains=self._releaser.covers_subdomains)
-
-
-def _policy_findings(settings: RetrySettings, schedule: Schedule, now: datetime) -> Iterator[Finding]:
-    if probe := settings.retry_probe:
-        yield Finding("ok", "retries", f"A host that seems down is probed after {_waits(probe)}.")
-        if (interval := _usual_interval(schedule, now)) and interval > probe[0]:
-            yield Finding(
-                "warning",
-                "retries",
-                f"The reset runs every {format_duration(interval)}, but the first wait of RECRAWL_RETRY_PROBE is "
-                f"{format_duration(probe[0])}. A host needs several resets to get all of its URLs back. "
-                "Reset more often, such as with RECRAWL_RESET_SCHEDULE=@hourly.",
-            )
-    if backoff := settings.retry_backoff:
-        yield Finding("ok", "retries", f"A URL that fails again waits {_waits(backoff)}.")
-    if attempts := settings.retry_max_attempts:
-        yield Finding("ok", "retries", f"A URL is parked after {counted(attempts, 'release')}.")
-    if cap := settings.retry_max_per_host:
-        yield Finding("ok", "retries", f"A host gets at most {counted(cap, 'URL')} from one reset to the next.")
-    if settings.retry_track and not settings.has_retry_policy:
-        yield Finding("ok", "retries", "Outcomes are recorded. No retry rule holds any URL.")
-
-
-def _waits(waits: Sequence[timedelta]) -> str:
-    *first, last = map(format_duration, waits)
-    return f"{', '.join(first)}, and from then on {last}" if first else f"{last} each time"
-
-
-def _usual_interval(schedule: Schedule, now: datetime) -> timedelta | None:
-    times: list[datetime] = []
-    while len(times) < _RUNS_SAMPLED and (following := schedule.next_after(times[-1] if times else now)):
-        times.append(following)
-    seconds = [later.timestamp() - earlier.timestamp() for earlier, later in pairwise(times)]
-    return timedelta(seconds=statistics.median_low(seconds)) if seconds else None

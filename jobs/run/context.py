@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 from threading import Event
 from typing import Protocol
 
@@ -74,11 +75,10 @@ class RunContext:
     _began: float = field(default_factory=time.monotonic)
     _pause_read_at: float = 0
 
-    @property
+    @cached_property
     def as_of(self) -> datetime:
-        """The time that waits are counted from: the scheduled time, or a manual run's start."""
-        run = self.checkpoint.run.result
-        return run.scheduled_at or run.started_at
+        """The one time by which this try judges every URL, and from which their next waits count."""
+        return self.clock()
 
     @property
     def seconds_left(self) -> float | None:

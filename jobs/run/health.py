@@ -1,4 +1,4 @@
-"""Whether a job is failing or overdue. `status --check`, the heartbeat, notifications and the gauges all ask here."""
+"""Whether a job is failing, overdue or stalled. The status, the heartbeat, notifications and gauges all ask here."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ OVERDUE_AT_WORK_AFTER = timedelta(hours=1)
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     job: str
-    kind: Literal["failing", "overdue"]
+    kind: Literal["failing", "overdue", "stalled"]
     message: str  # the cause and the remedy
     instance: str | None = None  # where it failed, or is running
     failed_run: RunResult | None = None  # None while another try is under way, or if only another daemon knows it
@@ -40,6 +40,8 @@ def find_problems(
         own_failure = (failed_here or {}).get(job.name)
         if problem := _failing(job, overview, own_failure) or _overdue(job, jobs, overview, now):
             problems.append(problem)
+        elif stall := overview.stalls.get(job.name):
+            problems.append(Problem(job=job.name, kind="stalled", message=stall))
     return problems
 
 

@@ -4,12 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from datetime import datetime
 
+import sqlalchemy as sa
+
 from config.errors import UsageError
 from config.jobfiles.options import Options
 from config.schedule import Schedule
 from jobs.db.footprint import Footprint
 from jobs.result import Finding, Report, RunResult
 from jobs.run.context import RunContext
+from jobs.state.tables import State
 
 
 class Job:
@@ -63,6 +66,10 @@ class DatabaseJob(Job, ABC):
     def dry_run(self, ctx: RunContext) -> Report:
         """`ctx.writer` writes nothing here, so most jobs need no code of their own for this."""
         return self.run(ctx)
+
+    def find_stall(self, state: State, conn: sa.Connection) -> str | None:
+        """The cause and the remedy, if its runs succeed but nobody takes up their work. It reads only our tables."""
+        return None
 
     def rows_to_do(self) -> int | None:
         """The length of a progress bar, if that can be known."""

@@ -29,6 +29,7 @@ class Overview:
     footprints: Mapping[str, Footprint] = field(default_factory=dict)  # by job
     # The last run that says whether the job works, without its counts. It is read only for jobs that may be failing.
     verdicts: Mapping[str, RunResult] = field(default_factory=dict)
+    stalls: Mapping[str, str] = field(default_factory=dict)  # by job
 
 
 def read_overview(state: State, jobs: Sequence[Job]) -> Overview:
@@ -41,7 +42,10 @@ def read_overview(state: State, jobs: Sequence[Job]) -> Overview:
         in_doubt.update(*(daemon.failing_commands for daemon in daemons))
         verdicts = _read_verdicts(state, conn, in_doubt) if in_doubt else {}
         footprints = {each.job: each.footprint for each in read_definitions(state, conn) if each.queue == state.queue}
-    return Overview(states, running, last.result.counts if last else None, daemons, footprints, verdicts)
+        stalls = {
+            job.name: why for job in jobs if isinstance(job, DatabaseJob) and (why := job.find_stall(state, conn))
+        }
+    return Overview(states, running, last.result.counts if last else None, daemons, footprints, verdicts, stalls)
 
 
 def _is_behind(job: Job, stored: JobState, now: datetime) -> bool:

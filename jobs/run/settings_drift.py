@@ -9,7 +9,7 @@ from config.loading import SQL_JOB_DIGEST
 PublicSettings = Mapping[str, str]
 
 # These decide which rows a command reads or changes, and when. The others only say how to get there, or how to log.
-_MATTER = ("URLS_", "RESET_", "RETRY_", "COOLDOWN_", "THROTTLE_", "TIMEZONE", "SQL_JOBS", "CRONTAB", "HISTORY_LIMIT")
+_MATTER = ("URLS_", "RESET_", "RETRY", "COOLDOWN_", "THROTTLE_", "TIMEZONE", "SQL_JOBS", "CRONTAB", "HISTORY_LIMIT")
 # Both processes use the same queue, so this one can differ only in its spelling.
 _EXCEPT = ("URLS_TABLE",)
 _MAPPING = ("URLS_STATUS_COLUMN", "URLS_STATUS_PENDING", "URLS_STATUS_SKIPPED", "URLS_WHERE", "URLS_SET")

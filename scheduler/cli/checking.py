@@ -82,6 +82,12 @@ def _guess_text(guess: Guess) -> Iterator[Block]:
     yield ""
     yield from (Verbatim(f"{name}={shlex.quote(value)}") for name, value in guess.variables.items())
     yield from (Verbatim(f"# Set {name} too: no value suggests itself.") for name in guess.unknown)
+    if guess.unplaced:
+        yield ""
+        yield (
+            f"These statuses are not placed: {', '.join(f'`{label}`' for label in guess.unplaced)}. recrawl would "
+            "leave them alone. Add each that is a passing failure to RECRAWL_URLS_STATUS_SKIPPED."
+        )
 
 
 def config(session: Session) -> None:

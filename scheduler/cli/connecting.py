@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 
 import structlog
 
 from config.errors import SettingsError
 from config.loading import Config
 from jobs.admin.drift import REMEDY, Drift, can_see_daemons, describe, find_drift, read_daemons, variables_to_borrow
+from jobs.admin.forecast import Forecast
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
 from jobs.errors import Denied, StateError
@@ -28,6 +30,9 @@ class Connected:
     @property
     def jobs(self) -> list[Job]:
         return all_jobs(self.config, self.assembly)
+
+    def forecast(self, now: datetime) -> Forecast:
+        return Forecast(self.assembly, self.config.retry_rules, now)
 
     @property
     def lacks_a_daemon(self) -> bool:

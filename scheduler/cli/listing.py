@@ -6,14 +6,15 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
+from functools import partial
 from itertools import chain, islice
 from typing import Generic, TypeVar
 
 from config.errors import RecrawlError, UsageError
 from config.times import utc_now
 from jobs.admin import listing
+from jobs.admin.forecast import Forecast
 from jobs.admin.listing import HostRow, UrlRow
-from jobs.assembly import Assembly
 from jobs.queue.policy.decision import Reason
 from jobs.queue.tables.hosts import Host
 from scheduler.cli import stdout
@@ -26,6 +27,7 @@ from scheduler.observe.logs import printable
 Row = TypeVar("Row", HostRow, UrlRow)
 
 _ON_A_SCREEN = 20
+_LONGEST_ERROR = 120  # characters, in a table
 _ROWS_PER_TABLE = 1000  # A table is laid out in memory.
 _LIKE_A_FORMULA = re.compile("[\t\r\n]|\\s*[-+=@\uff0d\uff0b\uff1d\uff20]")
 _WHOLE_NUMBER = re.compile(r"-?[0-9]+")
@@ -61,26 +63,33 @@ def _host_cells(row: HostRow, times: Times) -> Sequence[Cell]:
 
 
 def _host_note(row: HostRow, times: Times) -> str:
-    if not row.next_probe_at:
-        return ""
-    opening = "Unless a pending URL finishes first, the" if row.pending else "The"
-    return f"{opening} next probe is at {times.in_sentence(row.next_probe_at)}."
+    sentences = list(_error_limit_and_rules(row))
+    if row.next_probe_at:
+        opening = "Unless a pending URL finishes first, the" if row.pending else "The"
+        sentences.append(f"{opening} next probe is at {times.in_sentence(row.next_probe_at)}.")
+    return " ".join(sentences)
+
+
+def _error_limit_and_rules(row: HostRow | UrlRow) -> Iterator[str]:
+    if row.error and row.error != "-1":  # the default status says nothing
+        yield f"Error: {row.error[:_LONGEST_ERROR].rstrip('.')}{'..' * (len(row.error) > _LONGEST_ERROR)}."
+    if row.learned_limit:
+        yield f"Learned limit: {row.learned_limit}."
+    if row.rules:
+        yield f"{'Rules: lines' if row.rules[1:] else 'Rule: line'} {', '.join(map(str, row.rules))}."
 
 
 def urls(session: Session, *, reason: Reason | None, host: Host | None, limit: int | None, as_csv: bool) -> None:
-    def read(assembly: Assembly, now: datetime) -> Iterator[UrlRow]:
-        return listing.skipped_urls(assembly, now, reason=reason, host=host)
-
     kind = _List(
         name="urls",
         row_type=UrlRow,
         header=["URL", "ATTEMPTS", "HELD BY", "NEXT RELEASE"],
         cells=_url_cells,
-        note=lambda *_: "",
+        note=lambda row, _: " ".join(_error_limit_and_rules(row)),
         legend=Times.footnote,
         when_empty="No skipped URL matches." if reason or host else "No URL is skipped.",
     )
-    _print(session, kind, read, limit=limit, as_csv=as_csv)
+    _print(session, kind, partial(listing.skipped_urls, reason=reason, host=host), limit=limit, as_csv=as_csv)
 
 
 def _url_cells(row: UrlRow, times: Times) -> Sequence[Cell]:
@@ -90,15 +99,15 @@ def _url_cells(row: UrlRow, times: Times) -> Sequence[Cell]:
 def _print(
     session: Session,
     kind: _List[Row],
-    read: Callable[[Assembly, datetime], Iterator[Row]],
+    read: Callable[[Forecast], Iterator[Row]],
     *,
     limit: int | None,
     as_csv: bool,
 ) -> None:
     if as_csv and session.as_json:
         raise UsageError("--json and --csv are two formats. Choose one.")
-    assembly, now = connect_as_the_daemon(session, session.load()).assembly, utc_now()
-    rest = read(assembly, now)
+    connected, now = connect_as_the_daemon(session, session.load()), utc_now()
+    rest = read(connected.forecast(now))
     rows = chain(list(islice(rest, 1)), rest)  # so that a wrong setting is reported before anything is printed
     if session.as_json:
         stdout.write(_as_json(session, kind.name, islice(rows, limit)))
@@ -155,6 +164,8 @@ def _as_texts(session: Session, row_type: type[Row], rows: Iterator[Row]) -> Ite
     """The names of the fields, and then each row's values."""
 
     def text(value: object) -> str:
+        if isinstance(value, tuple):
+            return " ".join(map(str, value))
         return (session.time(value) or "") if isinstance(value, datetime) else "" if value is None else str(value)
 
     yield [field.name for field in fields(row_type)]

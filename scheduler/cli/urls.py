@@ -7,7 +7,6 @@ from datetime import datetime
 from typing import assert_never
 
 from config.errors import UsageError
-from config.settings import Settings
 from config.times import parse_duration, parse_instant, utc_now
 from config.wording import counted
 from jobs.admin import single_urls
@@ -22,7 +21,7 @@ from scheduler.cli.times import Times
 
 def explain(session: Session, url: str) -> None:
     connected, now = connect_as_the_daemon(session, session.load()), utc_now()
-    rows = single_urls.explain(connected.assembly, url, now)
+    rows = single_urls.explain(connected.forecast(now), url)
     text = (line for row in rows for line in _explained(row, connected, Times(session.zone, now)))
     session.show({"url": url, "rows": list(map(asdict, rows))}, text)
 
@@ -30,7 +29,7 @@ def explain(session: Session, url: str) -> None:
 def _explained(row: single_urls.Explanation, connected: Connected, times: Times) -> Iterator[str]:
     settings = connected.config.settings
     if row.reason:
-        first, *more = _why_it_is_held(row, row.reason, settings, times)
+        first, *more = _why_it_is_held(row, row.reason, times)
         yield from (f"Row {row.key} {first}", *more)
     else:
         nothing = "nothing in this shell's settings" if connected.drift else "nothing"
@@ -48,22 +47,36 @@ def _explained(row: single_urls.Explanation, connected: Connected, times: Times)
     if settings.retry_probe and row.host_state == "down" and row.reason not in (None, "probing"):
         yield f"{row.host} seems down, so once this hold ends, the URL may be held for probing."
     if row.attempts and row.last_released_at:
-        yield f"It has had {counted(row.attempts, 'release')}, the last at {times.in_sentence(row.last_released_at)}."
+        last = times.in_sentence(row.last_released_at)
+        yield f"It has used {counted(row.attempts, 'attempt')}. Its last release was at {last}."
+    elif row.last_released_at and row.state == "skipped":
+        yield f"Its release at {times.in_sentence(row.last_released_at)} does not count against it."
+    if row.error and (settings.urls_error_column or len(settings.urls_status_skipped) > 1):
+        yield f"Its error is: {row.error}"
+    if row.learned_limit:
+        yield f"The learned limit of {row.host} is {counted(row.learned_limit, 'URL')} at a time."
+    yield from (f"The rule at line {line} of {settings.retry_rules} applies." for line in row.rules)
     if row.next_release_at:
         yield f"The first run that can release it is at {times.in_sentence(row.next_release_at)}."
     elif row.state == "skipped" and settings.reset_schedule.is_off:
         yield "No reset is scheduled, because RECRAWL_RESET_SCHEDULE is off."
-    if row.state == "skipped" and row.reason != "parked" and connected.lacks_a_daemon:
+    if row.state == "skipped" and row.reason not in ("rule", "parked") and connected.lacks_a_daemon:
         yield "No daemon is alive, so nothing will release it until one is started, or you run `recrawl run reset`."
 
 
-def _why_it_is_held(row: single_urls.Explanation, reason: Reason, settings: Settings, times: Times) -> list[str]:
+def _why_it_is_held(row: single_urls.Explanation, reason: Reason, times: Times) -> list[str]:
     until = ""
     if row.until:
         until = " for ever" if row.until >= FOR_EVER else f" until {times.in_sentence(row.until)}"
     match reason:
+        case "rule":
+            return ["is held by a rule that says `release = false`."]
         case "parked":
-            return ["is parked: it has used up its attempts.", "`recrawl revive URL` gives it a fresh start."]
+            return [
+                "is parked: it has used up its attempts.",
+                "`recrawl revive URL` gives it a fresh start. If the table has been filled anew since those attempts, "
+                "use `recrawl revive --all`.",
+            ]
         case "cooldown":
             return [f"is held by a cooldown on {row.host}. It must wait{until}."]
         case "backoff":
@@ -74,8 +87,8 @@ def _why_it_is_held(row: single_urls.Explanation, reason: Reason, settings: Sett
         case "probing":
             return list(_why_it_waits_for_a_probe(row, until))
         case "host_limit":
-            most = counted(settings.retry_max_per_host or 0, "URL")
-            return [f"waits for its turn: a reset releases {most} of {row.host}."]
+            most = counted(min(filter(None, (row.max_per_host, row.learned_limit)), default=0), "URL")
+            return [f"waits for its turn: a reset releases at most {most} of {row.host}."]
     assert_never(reason)
 
 

@@ -28,15 +28,14 @@ class JobList:
         self._replace(all_jobs(config, assembly))
 
     def reload(self) -> list[tuple[str, int]]:
-        """Returns what was reloaded, and how many jobs it has. After a wrong edit that is nothing.
+        """Returns what was reloaded, and how many jobs or rules it has. After a wrong edit that is nothing.
 
         Raises DatabaseError if the database cannot be asked about the edit just now.
         """
         settings = self.config.settings
-        if not (
-            files := [what for what, path in (("crontab", settings.crontab), ("SQL jobs", settings.sql_jobs)) if path]
-        ):
-            detail = "Only RECRAWL_CRONTAB and RECRAWL_SQL_JOBS are reloaded. Restart to change a setting."
+        paths = {"crontab": settings.crontab, "SQL jobs": settings.sql_jobs, "retry rules": settings.retry_rules}
+        if not (files := [what for what, path in paths.items() if path]):
+            detail = "Only the files of jobs and of retry rules are reloaded. Restart to change a setting."
             log.info("nothing to reload", detail=detail)
             return []
         known = {(job.name, job.fingerprint) for job in database_jobs(self.jobs)}
@@ -48,13 +47,17 @@ class JobList:
             if error.code in (*PASSING, TooSlow.code):
                 raise
             for problem in str(error).splitlines():
-                log.error(f"{' and '.join(files)} not reloaded", error=problem, action="keeping the old jobs")
+                log.error(f"{' and '.join(files)} not reloaded", error=problem, action="keeping the old ones")
             return []
         for warning in config.warnings[len(config.settings_warnings) :]:
             log.warning("check the settings", detail=warning)
         self.config = config
         self._replace(jobs)
-        counts = {"crontab": len(config.crontab.commands), "SQL jobs": len(config.sql_jobs)}
+        counts = {
+            "crontab": len(config.crontab.commands),
+            "SQL jobs": len(config.sql_jobs),
+            "retry rules": len(config.retry_rules),
+        }
         return [(what, counts[what]) for what in files]
 
     def _replace(self, jobs: Sequence[Job]) -> None:

@@ -209,7 +209,7 @@ class Daemon:
         if reloaded:
             self._schedule_jobs()
         for what, count in reloaded:
-            log.info(f"{what} reloaded", jobs=count)
+            log.info(f"{what} reloaded", **{"rules" if what == "retry rules" else "jobs": count})
         return None
 
     def _shut_down(self) -> None:

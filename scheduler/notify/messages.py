@@ -16,7 +16,7 @@ from scheduler.observe.logs import printable
 
 _LONGEST_LINE = 300  # characters of a line of output
 _MOST_IN_A_DIGEST = 30
-_STATES = {"failing": "failing", "overdue": "overdue", "down": "unavailable"}
+_STATES = {"failing": "failing", "overdue": "overdue", "stalled": "stalled", "down": "unavailable"}
 # Chat services act on these even in plain text. A zero-width space after the first character makes them inert.
 _MENTION = re.compile(r"(@(?=(?:everyone|here|channel|all|room)\b)|<(?=[@!#]))", re.IGNORECASE)
 

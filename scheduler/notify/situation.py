@@ -27,7 +27,7 @@ class Situation:
 
 @dataclass(frozen=True, kw_only=True)
 class Trouble:
-    kind: Literal["failing", "overdue", "down"]
+    kind: Literal["failing", "overdue", "stalled", "down"]
     message: str  # the cause and the remedy
     instance: str | None = None
     last_output: tuple[str, ...] = ()

@@ -35,6 +35,7 @@ _GAUGES = {
     "urls_held": ("Skipped URLs that the last reset held back.", ("reason",)),
     "cooldowns_active": ("Hosts that are cooling.", ()),
     "hosts_down": ("Hosts whose last probes all failed.", ()),
+    "crawler_stalled": ("Whether the crawler has left released URLs untouched for too long.", ()),
     "database_up": ("Whether the database answers.", ()),
     "settings_conflict": ("Whether another daemon maps the same table differently.", ()),
     "build_info": ("The version, in labels.", ("version", "python")),
@@ -83,6 +84,7 @@ class Gauges(Collector):
             is_waiting = job.name not in troubled and waiting_for(job, jobs, overview, now) is not None
             yield from self._job_samples(job, readings, now, is_waiting=is_waiting)
         yield "database_up", readings.database_is_up
+        yield "crawler_stalled", bool(overview.stalls) if overview.jobs else None
         yield "settings_conflict", readings.has_settings_conflict
         yield "cooldowns_active", readings.queue.cooldowns
         yield "hosts_down", readings.queue.hosts_down

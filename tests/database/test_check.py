@@ -156,3 +156,38 @@ def test_what_check_lists_is_not_logged_too(crawl):
     crawl.insert("domain_cooldowns", "domain cooldown_until", [("odd.example", "Invalid Date")])
     done = crawl.cli("check")
     assert "odd.example is held for now" in done.out and done.err == ""
+
+
+def queue_with(crawl, statuses, table="queue", columns=""):
+    crawl.sql(f"CREATE TABLE {table} (id INT PRIMARY KEY, url TEXT, status VARCHAR(20){columns})")
+    crawl.insert(table, "id url status", [(key, f"/page/{key}", status) for key, status in enumerate(statuses.split())])
+
+
+@only("sqlite")
+@pytest.mark.parametrize(
+    ("statuses", "skipped", "unplaced"),
+    [
+        ("new ok throttled server_error dns_error gone", "dns_error,server_error,throttled", "`gone`"),
+        ("pending completed failed skipped", "skipped", "`failed`"),
+    ],
+)
+def test_every_status_that_it_cannot_place_is_named(crawl, statuses, skipped, unplaced):
+    queue_with(crawl, statuses)
+    assert f"not placed: {unplaced}." in crawl.cli("check", code=2).out
+    suggested = crawl.report("check", code=2)["suggested_settings"]
+    assert suggested["RECRAWL_URLS_STATUS_SKIPPED"] == skipped
+    assert f"The other rows hold {unplaced}." in crawl.cli("check", **suggested).out
+
+
+@only("sqlite")
+def test_no_other_table_is_suggested_than_the_one_that_is_named(crawl):
+    queue_with(crawl, "pending done failed")
+    crawl.sql("CREATE TABLE work (id INT PRIMARY KEY, phase INT)")
+    assert crawl.report("check", urls_table="work", code=2)["suggested_settings"] == {}
+
+
+@only("sqlite")
+def test_urls_without_hosts_and_the_crawlers_own_retry_columns_are_pointed_out(crawl):
+    queue_with(crawl, "0 1 -1", table="urls", columns=", attempts INT, next_fetch_at INT")
+    out = crawl.cli("check", urls_status_column="status", retry="auto", urls_set="attempts = 0").out
+    assert "3 of the first 3 URLs have no readable host" in out and "has `next_fetch_at`. If the crawler" in out

@@ -1,72 +1,23 @@
 """Host probing and outcomes, with the real reset and a crawler that the test plays."""
 
 import signal
-from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 import pytest
 
-from benchmarks.simulation import RECOMMENDED
+from benchmarks.simulation import BY_HAND
 from jobs.admin import listing
 from jobs.admin.single_urls import explain
-from jobs.queue.ledger.host_states import count_down
 from jobs.queue.tables.hosts import Host
 from jobs.run.listener import Listener
 from tests.conftest import any_database, only
 from tests.support.crawl import NoRest
+from tests.support.play import DAY, DOWN, UP, Play, at, pages, playing
 from tests.support.processes import Process
 from tests.support.servers import wait_for
 
-START = datetime(2027, 1, 1, tzinfo=UTC)
-DAY = 24
 PROBE = {"retry_probe": "1h,2h,4h,8h", "reset_schedule": "@hourly"}
-
-
-def pages(host, count):
-    return [(f"https://{host}/{page}", -1) for page in range(count)]
-
-
-def at(hour):
-    return START + timedelta(hours=hour)
-
-
-class Play:
-    def __init__(self, crawl, queue):
-        self.crawl, self.queue, self.result = crawl, queue, None
-
-    def reset(self, hour, job="reset"):
-        self.result = self.queue.runner(Listener(), NoRest(), lambda: at(hour)).run_now(self.queue.job(job))
-        assert self.result.error is None
-        return self.result.counts.rows_affected
-
-    def fetch(self, works):
-        """`works` is an SQL condition."""
-        self.crawl.sql(f"UPDATE urls SET visited = CASE WHEN {works} THEN 1 ELSE -1 END WHERE visited = 0")
-
-    def hours(self, hours, works):
-        """A reset and the crawler's turn for each hour. Returns how many URLs each reset released, if any."""
-        counts = {}
-        for hour in hours:
-            if count := self.reset(hour):
-                counts[hour] = count
-                self.fetch(works)
-        return counts
-
-    @property
-    def hosts_down(self):
-        with self.queue.database.connect() as conn:
-            return count_down(self.queue.state, conn)
-
-
-UP, DOWN = "1 = 1", "1 = 0"
-
-
-@contextmanager
-def playing(crawl, rows, **variables):
-    crawl.create(rows).settings.update(variables)
-    with crawl.queue() as queue:
-        yield Play(crawl, queue)
+ALL_FIVE = BY_HAND | {"reset_schedule": "@hourly"}
 
 
 @any_database
@@ -93,7 +44,7 @@ def test_the_cap_bounds_the_growth_and_a_new_outage_starts_with_a_probe(crawl):
 
 @only("sqlite")
 def test_a_live_host_whose_first_probes_are_dead_urls(crawl):
-    with playing(crawl, pages("a.example", 60), **RECOMMENDED) as play:
+    with playing(crawl, pages("a.example", 60), **ALL_FIVE) as play:
         dead = []
         for hour in (0, 4, 12):  # Whichever URLs are tried first turn out to be dead.
             assert play.reset(hour) == 1
@@ -137,14 +88,18 @@ def test_a_crawler_that_has_stopped(crawl):
 def test_a_probe_that_the_crawler_has_lost_is_not_waited_for_for_ever(crawl):
     with playing(crawl, pages("a.example", 7), **PROBE) as play:
         play.reset(0)
-        crawl.sql("UPDATE urls SET visited = 2 WHERE visited = 0")
-        assert play.hours([1, 7, 8, 9, 10], UP) == {8: 1, 9: 5}
+        lost = crawl.value("SELECT id FROM urls WHERE visited = 0")
+        counts = {}
+        for hour in (1, 7, 8, 9, 10):
+            counts[hour] = play.reset(hour)
+            crawl.sql(f"UPDATE urls SET visited = 1 WHERE visited = 0 AND id != {lost}")
+        assert counts == {1: 0, 7: 0, 8: 1, 9: 4, 10: 1}  # While it is awaited, it takes one of the host's turns.
         play.reset(31 * DAY)
         assert crawl.value("SELECT COUNT(*) FROM recrawl_open_releases") == 0
 
 
 @only("sqlite")
-@pytest.mark.parametrize("settings", [RECOMMENDED, PROBE | {"retry_max_attempts": 2}], ids=["recommended", "strict"])
+@pytest.mark.parametrize("settings", [ALL_FIVE, PROBE | {"retry_max_attempts": 2}], ids=["all five", "strict"])
 @any_database
 def test_a_two_day_outage_of_the_crawlers_own_network_parks_nothing_and_mends_itself(crawl, settings):
     rows = [row for host in range(20) for row in pages(f"h{host}.example", 1 + host % 4 * 10)]
@@ -213,7 +168,7 @@ def test_outcomes_are_credited_once_to_the_run_that_released_the_urls(crawl):
         crawl.sql("UPDATE urls SET visited = 1 WHERE id IN (3, 5)")
         play.reset(2)
         play.reset(3)
-        [row] = listing.hosts(play.queue, at(3))
+        [row] = listing.hosts(play.forecast(at(3)))
     assert [list(run["outcomes"].values()) for run in crawl.history()] == [[0, 0, 0], [0, 0, 0], [1, 0, 1], [4, 2, 1]]
     assert (row.host, row.finished, row.failed_again, row.pending, row.state) == ("a.example", 4, 2, 2, "up")
 
@@ -224,7 +179,7 @@ def test_probing_with_a_text_key_and_hosts_that_need_quoting(crawl):
     crawl.insert("urls", "url visited", pages("o'neil.example", 7) + [(f"x://a%41:1/{n}\\", -1) for n in range(7)])
     with crawl.queue(**PROBE) as queue:
         assert Play(crawl, queue).hours(range(4), UP) == {0: 2, 1: 10, 2: 2}
-        hosts = [(row.host, row.finished) for row in listing.hosts(queue, at(4))]
+        hosts = [(row.host, row.finished) for row in listing.hosts(Play(crawl, queue).forecast(at(4)))]
     assert hosts == [("a%41", 7), ("o'neil.example", 7)]
 
 
@@ -256,20 +211,20 @@ def test_explain_the_listings_and_the_dry_run_see_what_the_next_reset_would(craw
         play.hours([0], "url LIKE '%up.example%'")
         stored = [crawl.sql(f"SELECT * FROM recrawl_{table}") for table in ("host_states", "open_releases", "attempts")]
         now = at(0.5)
-        up, down = listing.hosts(play.queue, now)
-        assert list(vars(up).values()) == ["up.example", 8, 3, 1, 0, 0, "up", None]
-        assert list(vars(down).values()) == ["down.example", 4, 4, 0, 1, 0, "down", at(1)]
-        assert list(listing.hosts(play.queue, now, limit=1)) == [up]
+        up, down = listing.hosts(play.forecast(now))
+        assert list(vars(up).values()) == ["up.example", 8, 3, 1, 0, 0, "up", None, None, "-1", ()]
+        assert list(vars(down).values()) == ["down.example", 4, 4, 0, 1, 0, "down", at(1), None, "-1", ()]
+        assert list(listing.hosts(play.forecast(now), limit=1)) == [up]
 
-        held = list(listing.skipped_urls(play.queue, now, reason="probing", host=Host("down.example")))
+        held = list(listing.skipped_urls(play.forecast(now), reason="probing", host=Host("down.example")))
         assert [(row.url, row.next_release_at) for row in held] == [(url, at(1)) for url, _ in rows[:4]]
-        assert sorted(row.attempts for row in held) == [0, 0, 0, 1]
-        listed = list(listing.skipped_urls(play.queue, now))
+        assert sorted(row.attempts for row in held) == [0, 0, 0, 0]  # The probe's failure is the host's.
+        listed = list(listing.skipped_urls(play.forecast(now)))
         assert [row.reason for row in listed].count(None) == 6 and listed[-1].host is None
         for row in listed[3:6]:
-            [explained] = explain(play.queue, row.url, now)
+            [explained] = explain(play.forecast(now), row.url)
             assert (explained.reason, explained.next_release_at) == (row.reason, row.next_release_at)
-        assert explain(play.queue, rows[0][0], now)[0].until == at(0.9)
+        assert explain(play.forecast(now), rows[0][0])[0].until == at(0.9)
 
         dry = play.queue.runner(Listener(), NoRest(), lambda: now).dry_run(play.queue.job("reset"))
         assert dry.report.held_by_host == {"down.example": 4, "up.example": 3}
@@ -287,9 +242,9 @@ def test_while_a_probe_is_pending_no_wait_for_the_next_one_is_foretold(crawl):
     rows = pages("a.example", 9)
     with playing(crawl, rows, **PROBE) as play:
         play.reset(0)
-        held = list(listing.skipped_urls(play.queue, at(0.5)))
+        held = list(listing.skipped_urls(play.forecast(at(0.5))))
         assert [(row.reason, row.next_release_at) for row in held] == [("probing", None)] * 8
-        [explained] = explain(play.queue, held[0].url, at(0.5))
+        [explained] = explain(play.forecast(at(0.5)), held[0].url)
         assert (explained.until, explained.host_state, explained.host_awaits_crawler) == (None, "unknown", True)
         play.fetch(UP)
         assert play.reset(1) == 5
@@ -301,9 +256,9 @@ def test_check_lists_the_policies_and_warns_of_a_slow_schedule(crawl):
         return [(row["level"], row["message"]) for row in crawl.report("check", **variables)["findings"]]
 
     crawl.create([-1])
-    recommended = findings(**RECOMMENDED)
-    assert ("ok", "A host gets at most 100 URLs from one reset to the next.") in recommended
-    assert not [message for _, message in recommended if "RECRAWL_RETRY_PROBE" in message]
+    by_hand = findings(**ALL_FIVE)
+    assert ("ok", "A host gets at most 100 URLs from one reset to the next.") in by_hand
+    assert not [message for _, message in by_hand if "RECRAWL_RETRY_PROBE" in message]
     assert [level for level, message in findings(retry_probe="1h") if "runs every 1d" in message] == ["warning"]
 
 

@@ -180,5 +180,6 @@ def test_explain_says_when_it_is_the_crawlers_turn_and_when_a_second_rule_waits(
     assert "Each reset updates these" in crawl.cli("history").out
 
     crawl.sql("UPDATE urls SET visited = -1")
-    text = crawl.cli("explain", probe).out
+    assert "does not count against it" in crawl.cli("explain", probe).out
+    text = crawl.cli("explain", probe, retry_probe="auto").out
     assert "held by backoff" in text and "a.example seems down" in text

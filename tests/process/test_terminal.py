@@ -169,7 +169,7 @@ def test_one_of_a_thing_is_singular(crawl):
     crawl.create([-1]).settings["retry_max_attempts"] = 1
     crawl.run()
     assert crawl.cli("mark", "skipped", 1).out == "1 row marked skipped.\n"
-    assert "1 release," in crawl.cli("explain", "https://h1.example/1").out
+    assert "1 attempt." in crawl.cli("explain", "https://h1.example/1").out
     assert "of 1 URL are" in crawl.cli("revive", "--all").out
 
 

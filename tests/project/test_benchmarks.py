@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from benchmarks import simulation, worlds
 from benchmarks.memory_queue import MemoryQueue
 from jobs.run.listener import Listener
@@ -11,7 +13,7 @@ from tests.support.crawl import NoRest
 
 
 class RealQueue(MemoryQueue):
-    """Copies the crawler's marks to a database before each job, and the job's releases back."""
+    """Copies the crawler's marks to a database before each reset, and its releases back."""
 
     def __init__(self, crawl, assembly):
         super().__init__()
@@ -21,32 +23,23 @@ class RealQueue(MemoryQueue):
         super().add(key, url, host)
         self._new_rows.append((key, url, 0))
 
-    def cool(self, host, until):
-        self._crawl.cool((host, from_ms(until)))
-
     def reset(self, now):
-        self._run("reset", now)
-
-    def expire_cooldowns(self, now):
-        self._run("cooldown", now)
-
-    def _run(self, job, now):
         crawl, new_rows, self._new_rows = self._crawl, self._new_rows, []
         crawl.insert("urls", "id url visited", new_rows)
         with crawl.engine.begin() as conn:
             if marks := [(status, key) for key, status in self.status.items()]:
                 conn.exec_driver_sql("UPDATE urls SET visited = ? WHERE id = ?", marks)
         runner = self._assembly.runner(Listener(), NoRest(), lambda: from_ms(now))
-        assert runner.run_now(self._assembly.job(job)).status == "success"
+        assert runner.run_now(self._assembly.job("reset")).status == "success"
         for (key,) in crawl.sql("SELECT id FROM urls WHERE visited = 0"):
             self.mark(key, 0)
 
 
 @only("sqlite")
-def test_the_simulation_and_the_real_jobs_agree(crawl):
-    world = worlds.flaky_urls(seed=1, days=1, per_day=300)
-    world = replace(world, urls=[url for url in world.urls if url.host not in range(2, 11)])  # one sitemap will do
-    crawl.create([]).with_cooldowns()
-    with crawl.queue(**simulation.RECOMMENDED, cooldown_requeue="true") as assembly:
-        real = simulation.simulate(world, simulation.PROBED, RealQueue(crawl, assembly))
-    assert real == simulation.simulate(world, simulation.PROBED) and len(real.delays) > 100 and real.wasted_by_day
+@pytest.mark.parametrize("crawler", ["cooling", "backlog"])
+def test_the_simulation_and_the_real_jobs_agree(crawl, crawler):
+    world = worlds.mixed_hosts(crawler, seed=1, days=3, links=400)
+    world = replace(world, urls=[url for url in world.urls if url.host < 25])
+    with crawl.create([]).queue(**simulation.AUTO) as assembly:
+        real = simulation.simulate(world, "auto", RealQueue(crawl, assembly))
+    assert real == simulation.simulate(world, "auto") and real.delays.total() > 10 and real.failed_retries > 10

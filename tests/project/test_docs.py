@@ -4,8 +4,7 @@ import re
 
 import yaml
 
-from benchmarks.simulation import RECOMMENDED
-from config.settings import Settings, variable
+from config.settings import AUTO_RETRY, Settings, variable
 from scheduler.cli.app import recrawl
 from tests.conftest import only
 from tests.support.processes import ROOT
@@ -56,8 +55,11 @@ def test_every_command_is_listed():
     assert [name for name in recrawl.commands if f"`{name}" not in page("commands")] == []
 
 
-def test_the_recommended_settings_are_the_simulated_ones():
-    assert all(f"{variable(name)}={value}\n" in page("cooldowns-and-retries") for name, value in RECOMMENDED.items())
+def test_the_page_on_retries_says_what_auto_sets():
+    assert all(
+        f"| `{variable(name)}` | `{text}` |" in page("cooldowns-and-retries") for name, text in AUTO_RETRY.items()
+    )
+    assert (ROOT / "deploy" / "recommended.env").read_text().endswith("\nRECRAWL_RETRY=auto\n")
 
 
 def test_links_lead_somewhere():

@@ -6,14 +6,16 @@ import shutil
 import subprocess
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.conftest import only, program
+from tests.support.clock import fake_clock
 from tests.support.processes import ROOT
 from tests.support.servers import wait_for
 
@@ -146,3 +148,48 @@ def test_a_site_that_goes_down_gets_only_probes_until_it_is_back(crawl, example)
     releases = [run["rows_affected"] for run in reversed(crawl.history()) if run["rows_affected"]]
     assert releases[: len(refused) + 1] == [1] * (len(refused) + 1) and len(set(refused)) == len(refused)
     assert len(served) == 30 and "domain_cooldowns" not in crawl.tables()
+
+
+@only("mysql")
+def test_auto_alone_gets_every_good_page_past_a_rate_limit_an_outage_and_empty_pages(crawl, example, tmp_path):
+    """The crawler skips a cooling host's URLs without fetching them. The sites go by the daemon's faster clock."""
+    limited, down, patchy = hosts = ("127.0.0.1", "127.0.0.2", "127.0.0.3")
+    hour, load, served = 0, Counter(), set()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            host, page = self.server.server_address[0], int(self.path[1:])
+            load[host, hour] += 1
+            is_refused = (host == limited and load[host, hour] > 10) or (host == down and hour < 6)
+            is_empty = host == patchy and page % 20 == 0
+            self.send_response(503 if is_refused else 200)
+            self.end_headers()
+            self.wfile.write(b"" if is_empty else b"<p>a page</p>")
+            if not (is_refused or is_empty):
+                served.add((host, page))
+
+        def log_message(self, *_):
+            pass
+
+    good = {(host, page) for host in hosts for page in range(60) if host != patchy or page % 20}
+    crawl.sql((example / "schema.sql").read_text().split(";")[0])
+    with ExitStack() as stack:
+        for host in hosts:
+            server = stack.enter_context(ThreadingHTTPServer((host, 0), Handler))
+            threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+            stack.callback(server.shutdown)
+            crawl.insert("urls", "url", [(f"http://{host}:{server.server_port}/{page}",) for page in range(60)])
+        env = os.environ | {"DATABASE_URL": crawl.url, "COOLDOWNS": "memory", "COOLDOWN_SECONDS": "1"}
+        crawler = stack.enter_context(subprocess.Popen([program("node", "nodejs"), "crawler.js"], cwd=example, env=env))
+        stack.callback(crawler.terminate)
+        faked, step = fake_clock(tmp_path, timedelta())
+        daemon = crawl.start("serve", retry="auto", **faked)
+        daemon.wait_log("database ready")
+        wait_for(lambda: 0 not in crawl.statuses())
+        while served != good and hour < 48:
+            time.sleep(1)  # the crawler's cooldowns end
+            runs, hour = daemon.runs(), hour + 1
+            step(timedelta(hours=hour))
+            wait_for(lambda runs=runs: daemon.runs() > runs and 0 not in crawl.statuses())
+    assert served == good and crawl.statuses().count(1) == len(good)
+    assert sum(count for (host, _), count in load.items() if host == down) < 60 + 10

@@ -30,3 +30,14 @@ def test_the_hand_made_queue(crawl, tmp_path):
         ("pending", "oops", None),
         ("processing", "oops", "w1"),
     ]
+
+
+@on_servers
+def test_old_pages_are_refreshed_under_the_host_rules(crawl, tmp_path):
+    recipe = (ROOT / "docs" / "recipes.md").read_text().split("\n## ")[2]
+    (tmp_path / "jobs.sql").write_text(re.search(r"```sql\n(.*?)```", recipe, re.DOTALL)[1])
+    crawl.create([(f"https://a.example/{page}", 1) for page in range(9)])
+    crawl.sql("ALTER TABLE urls ADD fetched_at TIMESTAMP NULL", "UPDATE urls SET fetched_at = NOW()")
+    crawl.sql("UPDATE urls SET fetched_at = NOW() - INTERVAL '31' DAY WHERE id > 2")
+    crawl.settings |= {"sql_jobs": tmp_path / "jobs.sql", "retry": "auto"}
+    assert crawl.run("refresh").counts.rows_affected == 7 and crawl.run().counts.held == {"probing": 6}

@@ -1,25 +1,24 @@
-"""The retry rules written a second time, as plainly as they can be, and generated cases to compare them on."""
+"""The rules for URLs written a second time, as plainly as they can be, and generated cases to compare them on.
+
+What a host may get comes from the product's own controller, which has tests of its own.
+"""
 
 import math
 import random
 import zlib
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from jobs.queue.policy.host_control import NO_LIMIT, HostController
+from jobs.queue.policy.host_state import HOUR, HostReport, HostState
+
 START = datetime(2027, 1, 1, 5, tzinfo=UTC)
+EPOCH = 500_000  # hours, so that no time is 0
 
 
-@dataclass
-class ModelHost:
-    failures: int = 0
-    silences: int = 0
-    earned: int = 0
-    answered: int = -1
-    released: int = -1
-    down_since: int = 0
-    back: int = 0
+def ms(hours):
+    return (EPOCH + hours) * HOUR
 
 
 def less_slack(wait):
@@ -35,9 +34,10 @@ class Model:
 
     def __init__(self, hosts, backoff, limit, cap, probe):
         self.hosts, self.backoff, self.limit, self.cap, self.probe = hosts, backoff, limit, cap, probe
+        self.controller = HostController(tuple(hours * HOUR for hours in probe) or None)
         self.status = dict.fromkeys(hosts, -1)
         self.past, self.used, self.cooldowns = {}, Counter(), []
-        self.watched, self.known, self.outcomes = [], defaultdict(ModelHost), defaultdict(Counter)
+        self.watched, self.known, self.outcomes = [], defaultdict(HostState), defaultdict(Counter)
 
     def url(self, key):
         return f"https://{self.hosts[key]}/{key}" if self.hosts[key] else "not a url"
@@ -67,61 +67,66 @@ class Model:
         for _, released, outcome in seen:
             self.outcomes[released]["pending"] -= 1
             self.outcomes[released][outcome] += 1
-        for name in {self.hosts[key] for key, *_ in seen}:
-            host, news = self.known[name], [item[1:] for item in seen if self.hosts[item[0]] == name]
-            latest, finished = max(news)[0], sum(outcome == "finished" for _, outcome in news)
-            if finished:
-                host.back = now if host.failures else host.back
-                host.failures, host.silences, host.answered = 0, 0, now
-            elif latest >= max(host.released, host.answered):
-                if (latest, "pending") in news:
-                    host.silences += latest > host.released
-                elif latest > host.released or host.silences:
-                    host.down_since = host.down_since if host.failures else latest
-                    host.failures, host.silences = host.failures + 1, 0
-            host.earned, host.released = 5 * finished, max(host.released, latest)
+        reports = defaultdict(HostReport)
+        for key, released, outcome in sorted(seen, key=lambda item: (item[1], item[0])):
+            report = reports[self.hosts[key]]
+            if outcome == "failed_again":
+                report.add_failed(ms(released), self.crc(key), self.past[key][0])
+            elif outcome == "finished":
+                report.add_finished(ms(released))
+            else:
+                report.add_pending(ms(released), ms(now))
+        for name, report in reports.items():
+            self.known[name] = self.controller.observe(self.known[name], report, ms(now))
 
-    def allowance(self, host, now):
-        """How many URLs the host may get, and whether they are probes."""
-        if host.earned and now < host.answered + nth(self.probe, 1):
-            return host.earned, False
-        if host.silences:
-            return now >= host.released + less_slack(self.probe[-1]) * 4 ** (host.silences - 1), True
-        return not host.failures or now >= host.released + nth(self.probe, host.failures), True
+    def crc(self, key):
+        return zlib.crc32(self.url(key).encode())
+
+    def blame(self, key):
+        """The attempts that count against a URL, its last release, and whether that one is excused."""
+        (attempts, last), host = self.past.get(key, (0, -EPOCH)), self.known[self.hosts[key]]
+        is_excused = self.hosts[key] and any(span.first <= ms(last) <= span.last for span in host.excused)
+        if (ms(last), self.crc(key)) in host.not_excused and attempts != self.limit:
+            is_excused = False
+        return max(0, attempts - bool(is_excused)), last, is_excused
 
     def turn(self, key):
-        shuffled = zlib.crc32(self.url(key).encode()) % 256 if self.probe else 0
-        return self.past.get(key, (0, -1))[1], shuffled, key
+        attempts, last, _ = self.blame(key)
+        return (last + 7 * 24 * attempts, self.crc(key) % 256, key) if self.probe else (last, key)
 
     def run(self, job, now):
         cooling = {host for host, end in self.cooldowns if end > now}
         scope = {host for host, end in self.cooldowns if end <= now} - cooling
         if job == "reset":
             self.note_outcomes(now)
-            self.used, scope = Counter(), set(self.hosts.values())
-            self.past = {key: past for key, past in self.past.items() if self.status[key] != 1}
+            self.used, scope, watched = Counter(), set(self.hosts.values()), {when for _, when in self.watched}
+            self.past = {
+                key: past
+                for key, past in self.past.items()
+                if self.status[key] == -1 or (self.status[key] == 0 and past[1] in watched)
+            }
         else:
             self.cooldowns = [(host, end) for host, end in self.cooldowns if end > now]
         counts = Counter()
         for key in sorted(self.hosts, key=self.turn):
-            name, (attempts, last) = self.hosts[key], self.past.get(key, (0, 0))
+            name, (attempts, last, is_excused) = self.hosts[key], self.blame(key)
             if self.status[key] != -1 or name not in scope:
                 continue
-            host, cap = self.known[name], self.cap if name and self.cap else math.inf
-            allowance, is_probe = self.allowance(host, now) if name and self.probe else (math.inf, False)
-            is_excused = name and self.probe and host.down_since <= last < host.back and attempts < len(self.backoff)
+            cap = self.cap if name and self.cap else math.inf
+            allowance = self.controller.allowance(self.known[name], ms(now)) if name else NO_LIMIT
+            turns = math.inf if allowance.turns is None else allowance.turns
             if self.limit and attempts >= self.limit:
                 counts["parked"] += 1
             elif name in cooling:
                 counts["cooldown"] += 1
             elif self.backoff and attempts and now < last + nth(self.backoff, attempts) and not is_excused:
                 counts["backoff"] += 1
-            elif self.used[name] >= min(allowance, cap):
-                counts["probing" if allowance <= cap else "host_limit"] += 1
+            elif self.used[name] >= min(turns, cap):
+                counts[allowance.limited_by if turns <= cap else "host_limit"] += 1
             else:
                 counts["released"] += 1
                 self.used[name] += 1
-                is_spared = is_probe and attempts + 1 == self.limit
+                is_spared = allowance.is_probe and attempts + 1 == self.limit
                 self.status[key], self.past[key] = 0, (attempts + (not is_spared), now)
                 self.watched.append((key, now))
                 self.outcomes[now]["pending"] += 1

@@ -13,7 +13,6 @@ from jobs.errors import DatabaseError
 
 _SAMPLE_ROWS = 50_000
 _MOST_VALUES = 30
-_VALUES_NAMED = 8
 
 
 def table_names(database: Database, schema: str | None) -> list[str]:
@@ -42,8 +41,8 @@ def sample_values(table: Table, column: Column, condition: Condition) -> Counter
 
 
 def list_values(values: Counter[str]) -> str:
-    named = [f"`{value[:40]}`" for value, _ in values.most_common(_VALUES_NAMED)]
-    return ", ".join(named) + (" and more" if len(values) > len(named) else "")
+    named = [f"`{value[:40]}`" for value, _ in values.most_common()]
+    return ", ".join(named) + (" and perhaps more" if len(values) == _MOST_VALUES else "")
 
 
 def _as_setting(value: Value) -> str:

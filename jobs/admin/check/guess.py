@@ -31,7 +31,8 @@ _PENDING = (
 _FINISHED = (r"done|finished|completed?|success(ful)?|succeeded|fetched|visited|crawled|scraped|processed|ok",)
 # A crawler that has a status for a passing failure means its plain `error` to be final.
 _SKIPPED = (
-    r"fetch_error|skip(ped)?|retry.*|later|deferred|blocked|throttled|rate_limited|time(d_)?out|temp.*",
+    r"fetch_error|skip(ped)?|retry.*|later|deferred|blocked|throttled|rate_limited|time(d_)?out|temp.*"
+    r"|(server|dns|network|connection|ssl|tls|proxy)_(error|fail(ed|ure))",
     r"fail(ed|ure)?|error(ed)?",
 )
 
@@ -43,6 +44,7 @@ class Guess:
     values_seen: str
     variables: dict[str, str]  # only those that are to change
     unknown: list[str]  # the variables for which no value suggests itself
+    unplaced: list[str]  # the statuses that it takes for neither pending, finished nor skipped
 
 
 class _Candidate(NamedTuple):
@@ -67,20 +69,24 @@ def guess_mapping(database: Database, settings: UrlTableSettings) -> Guess | Non
         table = Table(database, conn, schema, found.table)
     column = table.source.c[found.status_column]
     values = sample_values(table, column, sa.true())
-    statuses = _statuses(found, [*values, *getattr(table.type_of(column), "enums", ())], settings)
+    labels = [*values, *getattr(table.type_of(column), "enums", ())]
+    statuses = _statuses(found, labels, settings)
 
+    url_column = None if settings.urls_url_sql else found.url_column
     qualifier, dot, _ = settings.urls_table.rpartition(".")
     guessed_and_present = {
         "urls_table": (qualifier + dot + found.table, settings.urls_table),
         "urls_status_column": (found.status_column, settings.urls_status_column),
-        "urls_url_column": (found.url_column or settings.urls_url_column, settings.urls_url_column),
+        "urls_url_column": (url_column or settings.urls_url_column, settings.urls_url_column),
         "urls_status_pending": (statuses.pending, _written([settings.urls_status_pending])),
-        "urls_status_visited": (statuses.visited, _written([settings.urls_status_visited])),
+        "urls_status_visited": (statuses.visited, _written(settings.urls_status_visited)),
         "urls_status_skipped": (statuses.skipped, _written(settings.urls_status_skipped)),
     }
     changes = {variable(field): new for field, (new, old) in guessed_and_present.items() if new and new != old}
     unknown = [variable(field) for field, (new, _) in guessed_and_present.items() if new is None]
-    return Guess(found.table, found.status_column, list_values(values), changes, unknown) if changes else None
+    placed = ",".join(filter(None, statuses)).split(",")
+    unplaced = [label for label in dict.fromkeys(labels) if label not in placed]
+    return Guess(found.table, found.status_column, list_values(values), changes, unknown, unplaced) if changes else None
 
 
 def _likeliest_table(
@@ -89,6 +95,8 @@ def _likeliest_table(
     """The table that the settings name comes first, and then those with the most telling names."""
     names = table_names(database, schema)
     meant = nearest(named, names, cutoff=0.8)
+    if "urls_table" in settings.model_fields_set and meant and meant.casefold() == named.casefold():
+        names = [meant]  # The user has said which it is.
     names.sort(key=lambda name: (name != meant, _rank(name, _TABLES), name))
     for name in names[:_MOST_TABLES]:
         columns = column_names(database, schema, name)
@@ -120,7 +128,7 @@ def _statuses(found: _Candidate, values: Sequence[str], settings: UrlTableSettin
 
     return _Statuses(
         choose("urls_status_pending", [settings.urls_status_pending], guess.pending),
-        choose("urls_status_visited", [settings.urls_status_visited], guess.visited),
+        choose("urls_status_visited", settings.urls_status_visited, guess.visited),
         choose("urls_status_skipped", settings.urls_status_skipped, guess.skipped),
     )
 

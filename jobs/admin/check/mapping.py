@@ -1,15 +1,22 @@
 """The URL table: its statuses, its key, its hazards and our grants on it."""
 
+import re
 from collections.abc import Iterator
 
 import sqlalchemy as sa
 
+from config.settings import UrlTableSettings
 from jobs.admin.check.catalogue import list_values, sample_values
 from jobs.admin.url_counts import count_urls
 from jobs.assembly import Assembly
 from jobs.errors import MappingError
 from jobs.queue.tables.urls import UrlTable
 from jobs.result import Finding
+
+_RETRY_COLUMN = re.compile(
+    r"(?i)(num_?|n_)?(attempts?|(re)?tries|retry|failures)(_?count)?"
+    r"|next_?(fetch|try|retry|attempt|run|crawl|visit).*|(retry|run|available)_?(at|after)"
+)
 
 
 def findings(assembly: Assembly) -> Iterator[Finding]:
@@ -22,8 +29,11 @@ def findings(assembly: Assembly) -> Iterator[Finding]:
                 hazards = list(assembly.database.dialect.hazards(conn, status_is_indexed=False))
             yield from (Finding("warning", "hazard", hazard) for hazard in hazards)
             return
-    urls = assembly.releaser.verified_urls()
+    urls = assembly.releaser(()).verified_urls()
     yield from _statuses(urls, has_filter=bool(assembly.settings.urls_where))
+    yield from _own_retry_columns(urls, assembly.settings)
+    if assembly.settings.tracks_retries or assembly.settings.cooldown_enabled:
+        yield from _hosts(urls)
     if urls.usable_key:
         yield Finding("ok", "key", f"Batches go through the table in the order of ({', '.join(urls.key.names)}).")
     else:
@@ -47,9 +57,14 @@ def _statuses(urls: UrlTable, *, has_filter: bool) -> Iterator[Finding]:
     by_state = counts.by_state
     if counts.filtered_out and not any(by_state.values()):
         yield Finding("warning", "mapping", "RECRAWL_URLS_WHERE matches no row. Check its names and its quotes.")
-    if by_state["other"] and not (by_state["pending"] or by_state["skipped"]):
-        is_other = sa.case((urls.statuses.is_visited, 0), else_=1) == 1
-        others = sample_values(urls.table, urls.status, sa.and_(is_other, urls.in_scope))
+    if not by_state["other"]:
+        return
+    is_named = urls.statuses.is_visited | urls.statuses.is_pending | urls.statuses.is_skipped
+    others = sample_values(urls.table, urls.status, sa.and_(sa.case((is_named, 0), else_=1) == 1, urls.in_scope))
+    if by_state["pending"] or by_state["skipped"]:
+        advice = "recrawl leaves them alone. If one is a passing failure, add it to RECRAWL_URLS_STATUS_SKIPPED."
+        yield Finding("ok", "mapping", f"The other rows hold {list_values(others)}. {advice}")
+    else:
         fact = f"No row is pending or skipped. The other rows hold {list_values(others)}."
         # One status of its own is how a crawler marks the rows in progress. Several hint at another vocabulary.
         if len(others) > 1:
@@ -57,6 +72,29 @@ def _statuses(urls: UrlTable, *, has_filter: bool) -> Iterator[Finding]:
             yield Finding("warning", "mapping", f"{fact} {advice}")
         else:
             yield Finding("ok", "mapping", f"{fact} recrawl leaves them alone.")
+
+
+def _own_retry_columns(urls: UrlTable, settings: UrlTableSettings) -> Iterator[Finding]:
+    assigned = {name.casefold() for name in settings.urls_set_columns}
+    names = [name for name in urls.table.info if _RETRY_COLUMN.fullmatch(name) and name.casefold() not in assigned]
+    if names:
+        yield Finding(
+            "ok",
+            "crawler",
+            f"`{urls.table.name}` has {' and '.join(f'`{name}`' for name in names)}. If the crawler chooses its "
+            "rows by that, it may ignore a released one. Then have RECRAWL_URLS_SET assign it.",
+        )
+
+
+def _hosts(urls: UrlTable) -> Iterator[Finding]:
+    hosts = next((page.hosts for page in urls.pages_of_every_row() if page.keys), [])
+    if hosts.count(None) > len(hosts) / 2:
+        yield Finding(
+            "warning",
+            "hosts",
+            f"{hosts.count(None)} of the first {len(hosts)} URLs have no readable host, so probing, limits and "
+            "cooldowns do nothing for them. Set RECRAWL_URLS_HOST_COLUMN, or get whole URLs from RECRAWL_URLS_URL_SQL.",
+        )
 
 
 def _hazards(urls: UrlTable) -> Iterator[str]:

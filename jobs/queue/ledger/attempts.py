@@ -24,6 +24,7 @@ ATTEMPTS = declare(
 )
 
 
+Pasts = list[tuple[int, int]]  # for each row of a page, its attempts and its last release
 _NEVER_RELEASED = (0, 0)
 
 
@@ -32,15 +33,21 @@ class Attempt(NamedTuple):
     attempts: int  # this one included
 
 
-def never_released(page: UrlPage) -> list[Url]:
-    return _urls(page, repeat(_NEVER_RELEASED))
+class Stored(NamedTuple):
+    """What is stored under a key, whichever URL has that key now."""
+
+    crc: int = 0
+    attempts: int = 0
+    released_at: int = 0
 
 
-def _urls(page: UrlPage, pasts: Iterable[tuple[int, int]]) -> list[Url]:
-    return [
-        Url(key, host.name if host else "", host.port if host else None, crc, attempts, released_at)
-        for key, host, crc, (attempts, released_at) in zip(*page, pasts, strict=False)
-    ]
+def no_pasts(page: UrlPage) -> Pasts:
+    return [_NEVER_RELEASED] * len(page.keys)
+
+
+def url_at(page: UrlPage, pasts: Pasts, place: int) -> Url:
+    (name, port), (attempts, released_at) = page.hosts[place] or ("", None), pasts[place]
+    return Url(page.keys[place], name, port, page.url_crcs[place], attempts, released_at, page.errors[place])
 
 
 class Attempts:
@@ -50,19 +57,20 @@ class Attempts:
 
     def read(self, page: UrlPage) -> list[Url]:
         """The page's URLs, each with its past."""
-        c, ids = self._table.c, self.ids(page.keys)
-        is_close_range = self._are_ids(page.keys) and ids[-1] - ids[0] < 20 * len(ids)
-        wanted = c.key_id.between(ids[0], ids[-1]) if is_close_range else in_integers(c.key_id, ids)
-        query = sa.select(c.key_id, c.url_crc, c.attempts, c.released_at).where(self._ours, wanted)
-        with self._state.database.connect() as conn:
-            rows = zip(*(map(int, column) for column in self._dialect.columns(conn, query)), strict=True)
-        pasts = {(key_id, crc): (attempts, released_at) for key_id, crc, attempts, released_at in rows}
-        return _urls(page, [pasts.get(url, _NEVER_RELEASED) for url in zip(ids, page.url_crcs, strict=True)])
+        pasts = self.pasts_of(page)
+        return [url_at(page, pasts, place) for place in range(len(pasts))]
 
-    def released_after(self, keys: Sequence[Key], moment: int) -> set[Key]:
-        c, ids = self._table.c, self.ids(keys)
-        later = set(self._integers(sa.select(c.key_id).where(self._among(ids), c.released_at > moment)))
-        return {key for key, key_id in zip(keys, ids, strict=True) if key_id in later}
+    def pasts_of(self, page: UrlPage) -> Pasts:
+        ids = self.ids(page.keys)
+        stored_ids, crcs, attempts, times = self._read(ids, are_in_order=self._are_ids(page.keys))
+        pasts = dict(zip(zip(stored_ids, crcs, strict=True), zip(attempts, times, strict=True), strict=True))
+        return list(map(pasts.get, zip(ids, page.url_crcs, strict=True), repeat(_NEVER_RELEASED)))
+
+    def stored_under(self, keys: Sequence[Key]) -> dict[Key, Stored]:
+        """Of those keys that have one."""
+        key_of = dict(zip(self.ids(keys), keys, strict=True))
+        stored_ids, *columns = self._read(list(key_of), are_in_order=False) if keys else [()] * 4
+        return dict(zip(map(key_of.get, stored_ids), map(Stored, *columns), strict=True))
 
     def count(self) -> int:
         with self._state.database.long_read() as conn:
@@ -110,6 +118,14 @@ class Attempts:
         if self._are_ids(keys):
             return keys
         return [key if self._are_ids([key]) else digest(dump_keys([key])) for key in keys]
+
+    def _read(self, ids: Sequence[int], *, are_in_order: bool) -> list[Iterable[int]]:
+        """Ids, CRCs, attempts and release times. For ids that are in order and close together, it reads their range."""
+        c, is_close_range = self._table.c, are_in_order and ids[-1] - ids[0] < 20 * len(ids)
+        wanted = self._ours & c.key_id.between(ids[0], ids[-1]) if is_close_range else self._among(ids)
+        query = sa.select(c.key_id, c.url_crc, c.attempts, c.released_at).where(wanted)
+        with self._state.database.connect() as conn:
+            return [map(int, column) for column in self._dialect.columns(conn, query)]
 
     def _upsert(self, conn: sa.Connection, rows: Sequence[Attempt], released_at: int) -> None:
         keys, quote = [row.url.key for row in rows], quoter(conn)

@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby, islice
 
 import sqlalchemy as sa
 import structlog
@@ -13,12 +14,15 @@ from jobs.db.database import retry_on_lock
 from jobs.db.key import Key, load_keys
 from jobs.queue.ledger.attempts import Attempt, Attempts
 from jobs.queue.ledger.bulk import LARGEST_ID
+from jobs.queue.ledger.crawlers import read_pace, write_pace
 from jobs.queue.ledger.host_releases import add_host_releases, clear_host_releases, read_host_releases
 from jobs.queue.ledger.host_states import HostStates
-from jobs.queue.ledger.open_releases import shorten_releases
-from jobs.queue.ledger.outcomes import LONGEST_WATCH, Observation, observe
+from jobs.queue.ledger.learning import Learner
+from jobs.queue.ledger.open_releases import open_release_times, shorten_releases
+from jobs.queue.ledger.outcomes import LONGEST_WATCH, Moved, Observation, Observer
+from jobs.queue.policy.crawler_pace import CrawlerPace
 from jobs.queue.policy.decision import Policy
-from jobs.queue.policy.host_control import HostState
+from jobs.queue.policy.host_state import AWAITED_FOR, HostState
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import UrlTable
 from jobs.result import Outcomes
@@ -61,18 +65,24 @@ class Bookkeeper:
 
     def note_outcomes(self) -> Outcomes:
         """Credit what became of earlier releases to their runs and hosts. Each URL counts once, also after a crash."""
+        observer = Observer(
+            self._urls, self._state, self._now, pause=self._throttle.wait, on_finished=self._forget_keys
+        )
+        learner = Learner(self._urls, self._policy.hosts, self._hosts, self._now)
+        with self._state.database.connect() as conn:
+            pace = read_pace(self._state, conn)
         finished = failed = pending = 0
-        for observation in observe(self._urls, self._state, self._now, self._throttle.wait):
-            ids, size = self._attempts.ids(observation.finished_keys), self._urls.key.longest_list
-            for start in range(0, len(ids), size):
-                self._write(partial(self._attempts.forget, ids=ids[start : start + size]))
-            changed = observation.changed_hosts(self._policy.hosts, self._hosts, self._now)
-            if changed or observation.still_open:
-                self._write(partial(self._store, observation, changed))
+        for observation in observer.observations():
+            changed, new_pace = learner.from_outcomes(observation), pace.after(observation.pace, self._now)
+            if changed or observation.still_open or new_pace != pace:
+                self._write(partial(self._store, observation, changed, new_pace))
                 self._log_news(changed)
             finished += observation.finished_by_run.total()
             failed += observation.failed_by_run.total()
             pending += observation.pending
+        if back := learner.from_new_rows():
+            self._write(partial(self._hosts.write, hosts=back))
+            self._log_news(back)
         return Outcomes(finished, failed, pending)
 
     def note_own_releases(self) -> None:
@@ -108,37 +118,61 @@ class Bookkeeper:
 
     def forget_idle_hosts(self) -> None:
         """This keeps the table of hosts bounded. A host that is waiting for a probe or a backoff is never so idle."""
-        waits = [*self._policy.backoff, *self._policy.hosts.probe_waits]
-        for ids in self._hosts.idle_ids(self._now - LONGEST_WATCH - max(waits, default=0)):
+        for ids in self._hosts.idle_ids(self._now - LONGEST_WATCH - 2 * self._policy.longest_wait):
             self._write(partial(self._hosts.forget, ids=ids))
 
     def forget_finished(self, seen: SeenKeys, *, accounted_for: int) -> None:
-        """Forget the attempts of URLs that were finished or deleted while we were not watching them.
+        """Forget the attempts of URLs that were finished, deleted or queued afresh while we were not watching them.
 
         That takes a pass over the attempts, and a lookup of each URL that this run has not `seen`.
         It is left out if there are no more attempts than the reset has `accounted_for`.
         """
         if self._attempts.count() <= accounted_for:
             return
+        watched = open_release_times(self._state)
         for page in self._attempts.pages():
             self._throttle.wait()
             seen_here = seen.between(min(page), max(page))
             unseen = {key_id: key for key_id, key in page.items() if key not in seen_here}
-            keys = [key for key in unseen.values() if key is not None]
-            skipped, pending = self._urls.skipped_and_unfinished(keys) if keys else (set(), set())
-            if ids := [key_id for key_id, key in unseen.items() if key not in skipped and key not in pending]:
+            kept = self._still_failing([key for key in unseen.values() if key is not None], watched)
+            if ids := [key_id for key_id, key in unseen.items() if key not in kept]:
                 self._write(partial(self._attempts.forget, ids=ids))
 
-    def _store(self, observation: Observation, changed: dict[str, HostState], conn: sa.Connection) -> None:
+    def _still_failing(self, keys: Sequence[Key], watched: set[int]) -> set[Key]:
+        """A URL that is pending after we saw its last release fail has been queued afresh by someone else."""
+        states = self._urls.states_of(keys)
+        kept = set(states.skipped)
+        for key, past in self._attempts.stored_under([*states.pending, *states.other]).items():
+            if past.released_at in watched or (key in states.other and self._now - past.released_at < AWAITED_FOR):
+                kept.add(key)
+        return kept
+
+    def _forget_keys(self, keys: Sequence[Key]) -> None:
+        ids, size = self._attempts.ids(keys), self._urls.key.longest_list
+        for start in range(0, len(ids), size):
+            self._write(partial(self._attempts.forget, ids=ids[start : start + size]))
+
+    def _store(
+        self, observation: Observation, changed: dict[str, HostState], pace: CrawlerPace, conn: sa.Connection
+    ) -> None:
         self._hosts.write(conn, changed)
+        write_pace(self._state, conn, pace)
         shorten_releases(self._state, conn, observation.still_open)
+        self._move_attempts(conn, observation.moved)
         runs = self._state.table(RUNS)
         in_history = sa.select(runs.c.id).where(runs.c.id.in_(observation.finished_by_run))
         for run_id in conn.scalars(in_history).all():
             _credit(self._state, conn, run_id, observation.finished_by_run[run_id], observation.failed_by_run[run_id])
 
+    def _move_attempts(self, conn: sa.Connection, moved: Sequence[Moved]) -> None:
+        size = self._urls.key.longest_list
+        for released_at, group in groupby(moved, lambda each: each.past.released_at):
+            while some := list(islice(group, size)):
+                self._attempts.forget(conn, self._attempts.ids([each.old_key for each in some]))
+                self._attempts.write(conn, [Attempt(each.url, each.past.attempts) for each in some], released_at)
+
     def _log_news(self, changed: dict[str, HostState]) -> None:
-        went_down = [name for name, host in changed.items() if host.failed_rounds == 1 and not host.pending_rounds]
+        went_down = [name for name, host in changed.items() if host.failed_rounds == 1 and not host.awaited]
         came_back = [name for name, host in changed.items() if host.back_at == self._now]
         for event, names in (("hosts seem down", went_down), ("hosts are back", came_back)):
             if names:

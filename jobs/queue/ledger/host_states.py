@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from jobs.db.dialect import Condition
 from jobs.db.key import in_integers
 from jobs.queue.ledger.bulk import digest, id_pages, quoter, upsert
-from jobs.queue.policy.host_control import UNKNOWN_HOST, HostState
+from jobs.queue.policy.host_state import UNKNOWN_HOST, HostState, Round, Span, Stamp
 from jobs.state.tables import State, declare
 
 HOSTS = declare(
@@ -42,15 +42,23 @@ class HostStates:
         found = self._read(list(name_of))
         return {name: found.get(host_id, UNKNOWN_HOST) for host_id, name in name_of.items()}
 
+    def each(self, names: Collection[str]) -> Iterator[tuple[str, HostState]]:
+        """The same, with only some thousands in memory at a time."""
+        listed = list(names)
+        for start in range(0, len(listed), _ROWS_AT_ONCE):
+            yield from self.read(listed[start : start + _ROWS_AT_ONCE]).items()
+
+    def those_down(self, names: Collection[str]) -> dict[str, HostState]:
+        return {name: host for name, host in self.each(names) if host.is_down}
+
     def write(self, conn: sa.Connection, hosts: Mapping[str, HostState]) -> None:
-        quote = quoter(conn)
-        rows = [
-            f"{digest(name):d},{quote(name)},{quote(_dump(host))},{host.released_at:d},{host.is_down:d}"
-            for name, host in hosts.items()
-        ]
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            columns = ("host_id", "host", "state", "released_at", "is_down")
-            upsert(self._state, conn, self._table, columns, rows[start : start + _ROWS_AT_ONCE])
+        quote, listed = quoter(conn), list(hosts.items())
+        for start in range(0, len(listed), _ROWS_AT_ONCE):
+            rows = (
+                f"{digest(name):d},{quote(name)},{quote(dump_state(host))},{host.released_at:d},{host.is_down:d}"
+                for name, host in listed[start : start + _ROWS_AT_ONCE]
+            )
+            upsert(self._state, conn, self._table, ("host_id", "host", "state", "released_at", "is_down"), rows)
 
     def names(self) -> Iterator[list[str]]:
         """Every host's name, in pages. A preview may give a name twice."""
@@ -75,7 +83,7 @@ class HostStates:
             query = sa.select(c.host_id, c.state).where(self._among(ids[start : start + _ROWS_AT_ONCE]))
             with database.connect() as conn:
                 host_ids, states = database.dialect.columns(conn, query)
-            found.update(zip(map(int, host_ids), map(_load, states), strict=True))
+            found.update(zip(map(int, host_ids), map(load_state, states), strict=True))
         return found
 
     def _id_pages(self, wanted: Condition) -> Iterator[list[int]]:
@@ -85,12 +93,16 @@ class HostStates:
         return self._state.ours(self._table) & in_integers(self._table.c.host_id, ids)
 
 
-def _dump(host: HostState) -> str:
+def dump_state(host: HostState) -> str:
     fields = {name: value for name, value in host._asdict().items() if value != HostState._field_defaults[name]}
-    return json.dumps({"version": _VERSION, **fields})
+    return json.dumps({"version": _VERSION, **fields}, separators=(",", ":"))
 
 
-def _load(text: str) -> HostState:
+def load_state(text: str) -> HostState:
     fields = json.loads(text)
     del fields["version"]
-    return HostState(**fields)
+    host = HostState(**fields)
+    if not fields.keys() & {"round", "excused", "not_excused"}:
+        return host
+    spans, stamps = tuple(map(Span._make, host.excused)), tuple(map(Stamp._make, host.not_excused))
+    return host._replace(round=Round._make(host.round), excused=spans, not_excused=stamps)

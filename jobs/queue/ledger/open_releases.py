@@ -49,10 +49,10 @@ def read_releases(state: State) -> Iterator[tuple[int, Release]]:
             yield row.id, Release(row.run_id, row.released_at, load_keys(row.key_list), json.loads(row.host_list))
 
 
-def latest_release_time(state: State) -> int:
+def open_release_times(state: State) -> set[int]:
     table = state.table(OPEN_RELEASES)
     with state.database.connect() as conn:
-        return conn.scalar(sa.select(sa.func.max(table.c.released_at)).where(state.ours(table))) or 0
+        return set(conn.scalars(sa.select(table.c.released_at).where(state.ours(table)).distinct()))
 
 
 def shorten_releases(state: State, conn: sa.Connection, still_open: dict[int, Release]) -> None:

@@ -1,94 +1,174 @@
 """Finding out what the crawler made of released URLs. Nothing is written here."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jobs.db.key import Key
-from jobs.queue.ledger.attempts import Attempts
-from jobs.queue.ledger.host_states import HostStates
-from jobs.queue.ledger.open_releases import Release, latest_release_time, read_releases
-from jobs.queue.policy.host_control import HostController, HostReport, HostState
-from jobs.queue.tables.urls import UrlTable
+from jobs.queue.ledger.attempts import Attempts, Stored
+from jobs.queue.ledger.open_releases import Release, open_release_times, read_releases
+from jobs.queue.policy.crawler_pace import PaceReport
+from jobs.queue.policy.decision import Url
+from jobs.queue.policy.host_state import CLOCK_SKEW, DAY, HOUR, HostReport
+from jobs.queue.tables.urls import KeysByState, UrlTable
 from jobs.state.tables import State
 from jobs.sweep.pages import read_ahead
 
-# A URL that the crawler leaves in some other status would otherwise be looked up for ever.
-LONGEST_WATCH = 30 * 86_400_000
-# One transaction stores an observation, so it is kept small.
-_MOST_HOSTS, _MOST_LISTS, _MOST_RELEASES = 15_000, 20, 500
+LONGEST_WATCH = 30 * DAY  # A URL that the crawler leaves pending would otherwise be looked up for ever.
+# A status of the crawler's own may mean that it is at work. If it is there at the second hourly reset, it is an answer.
+LASTING_AFTER = 3 * HOUR // 2
+# One transaction stores an observation, and it must fit in memory. Below these sizes, each host is written once.
+_MOST_HOSTS, _MOST_KEYS, _MOST_RELEASES = 50_000, 100_000, 2000
+_NO_PAST = Stored()
+
+
+class _LookedUp(NamedTuple):
+    """Some open releases, each with the id of its row."""
+
+    releases: list[tuple[int, Release]]
+    states: KeysByState
+    pasts: dict[Key, Stored]
+
+
+class _Gone(NamedTuple):
+    """A released URL whose row is not there any longer."""
+
+    key: Key
+    host: str
+    run_id: int
+    released_at: int
+    past: Stored
+
+
+class Moved(NamedTuple):
+    """A released URL that the crawler has skipped again under a new key, as REPLACE INTO does."""
+
+    old_key: Key
+    url: Url
+    past: Stored
 
 
 @dataclass
 class Observation:
     """What became of the URLs of some open releases."""
 
+    pace: PaceReport  # of this observation and those before it
     hosts: defaultdict[str, HostReport] = field(default_factory=lambda: defaultdict(HostReport))
     finished_by_run: Counter[int] = field(default_factory=Counter)
     failed_by_run: Counter[int] = field(default_factory=Counter)
-    finished_keys: list[Key] = field(default_factory=list)
+    pending: int = 0
     still_open: dict[int, Release] = field(default_factory=dict)  # by the id of each row that has changed
-    urls: int = 0
-
-    @property
-    def pending(self) -> int:
-        return self.urls - self.finished_by_run.total() - self.failed_by_run.total()
-
-    def changed_hosts(self, controller: HostController, stored: HostStates, now: int) -> dict[str, HostState]:
-        before = stored.read(self.hosts.keys() - {""})
-        after = ((name, controller.observe(host, self.hosts[name], now)) for name, host in before.items())
-        return {name: host for name, host in after if host != before[name]}
-
-    def add(self, row_id: int, release: Release, failed: set[Key], pending: set[Key], now: int) -> None:
-        """A key that is in neither set is finished."""
-        released_at, left = release.released_at, release._replace(keys=[], hosts=[])
-        for key, host in zip(release.keys, release.hosts, strict=True):
-            if key in failed:
-                self.hosts[host].add(released_at, "failed_again")
-            elif key not in pending:
-                self.hosts[host].add(released_at, "finished")
-                self.finished_keys.append(key)
-            else:
-                self.hosts[host].add(released_at, "pending")
-                if now - released_at < LONGEST_WATCH:
-                    left.keys.append(key)
-                    left.hosts.append(host)
-        self.urls += len(release.keys)
-        if len(left.keys) < len(release.keys):
-            self.still_open[row_id] = left
-            self.failed_by_run[release.run_id] += len(failed)
-            self.finished_by_run[release.run_id] += len(release.keys) - len(failed) - len(pending)
+    moved: list[Moved] = field(default_factory=list)
 
 
-def observe(urls: UrlTable, state: State, now: int, pause: Callable[[], None]) -> Iterator[Observation]:
-    """Look up every open release. `pause` is called between reads.
+class Observer:
+    def __init__(
+        self,
+        urls: UrlTable,
+        state: State,
+        now: int,
+        *,
+        pause: Callable[[], None] = lambda: None,
+        on_finished: Callable[[Sequence[Key]], None] = lambda keys: None,
+    ) -> None:
+        """`pause` is called between reads, and `on_finished` with the URLs whose attempts are of no more use."""
+        self._urls, self._state, self._now, self._pause, self._on_finished = urls, state, now, pause, on_finished
+        self._attempts, self._latest = Attempts(state, urls.key), max(open_release_times(state), default=0)
+        self._finished: list[Key] = []  # not yet passed to `on_finished`
 
-    A URL whose row is gone counts as finished, since some crawlers delete what they have fetched.
-    """
-    attempts, latest = Attempts(state, urls.key), latest_release_time(state)
-
-    def looked_up() -> Iterator[tuple[int, Release, set[Key], set[Key]]]:
-        for row_id, release in read_releases(state):
-            if not urls.key.fits(release.keys[0]):  # The table's key has changed, so these rows cannot be found.
-                yield row_id, release._replace(keys=[], hosts=[]), set(), set()
-                continue
-            failed, pending = urls.skipped_and_unfinished(release.keys)
-            if release.released_at < latest and (others := [key for key in release.keys if key not in failed]):
-                # A URL that has been released again since must have been skipped in between.
-                failed |= attempts.released_after(others, release.released_at)
-            yield row_id, release, failed, pending - failed
-
-    observation = Observation()
-    for row_id, release, failed, pending in read_ahead(looked_up()):
-        pause()
-        if release.keys:
-            observation.add(row_id, release, failed, pending, now)
-        else:
-            observation.still_open[row_id] = release
-        # Finished and pending URLs are kept in lists. Those that failed again are only counted, so they take no room.
-        is_long = len(observation.finished_keys) + observation.pending >= _MOST_LISTS * urls.key.longest_list
-        if is_long or len(observation.hosts) >= _MOST_HOSTS or len(observation.still_open) >= _MOST_RELEASES:
-            yield observation
-            observation = Observation()
-    if observation.urls or observation.still_open:
+    def observations(self) -> Iterator[Observation]:
+        """Look up every open release. There is at least one observation."""
+        observation, kept_keys = Observation(PaceReport()), 0
+        gone: list[_Gone] = []
+        for looked_up in read_ahead(map(self._look_up, self._groups())):
+            self._pause()
+            kept_keys += sum(self._add(observation, *each, looked_up, gone) for each in looked_up.releases)
+            self._on_finished(self._finished)
+            self._finished = []
+            is_long = kept_keys + len(gone) >= _MOST_KEYS or len(observation.still_open) >= _MOST_RELEASES
+            if is_long or len(observation.hosts) >= _MOST_HOSTS:
+                self._add_gone(observation, gone)
+                yield observation
+                observation, kept_keys, gone = Observation(observation.pace), 0, []
+        self._add_gone(observation, gone)
         yield observation
+
+    def _groups(self) -> Iterator[list[tuple[int, Release]]]:
+        """As many releases as one statement can look up."""
+        group: list[tuple[int, Release]] = []
+        size = 0
+        for row_id, release in read_releases(self._state):
+            if group and size + len(release.keys) > self._urls.key.longest_list:
+                yield group
+                group, size = [], 0
+            # Under another key its rows cannot be found, and under a wrong clock they have no place in time.
+            is_usable = self._urls.key.fits(release.keys[0]) and release.released_at <= self._now + CLOCK_SKEW
+            group.append((row_id, release if is_usable else release._replace(keys=[], hosts=[])))
+            size += len(release.keys)
+        if group:
+            yield group
+
+    def _look_up(self, group: list[tuple[int, Release]]) -> _LookedUp:
+        states = self._urls.states_of(list({key: None for _, release in group for key in release.keys}))
+        older = {key for _, release in group if release.released_at < self._latest for key in release.keys}
+        return _LookedUp(group, states, self._attempts.stored_under(list(older | states.skipped | states.gone)))
+
+    def _add(
+        self, observation: Observation, row_id: int, release: Release, looked_up: _LookedUp, gone: list[_Gone]
+    ) -> int:
+        """Returns how many keys the observation must keep for this release."""
+        _, states, pasts = looked_up
+        released_at, age = release.released_at, self._now - release.released_at
+        left, finished, failed, gone_before = release._replace(keys=[], hosts=[]), [], 0, len(gone)
+        for key, host in zip(release.keys, release.hosts, strict=True):
+            past = pasts.get(key, _NO_PAST)
+            # A URL that has been released again since must have been skipped in between.
+            if key in states.skipped or past.released_at > released_at:
+                observation.hosts[host].add_failed(released_at, past.crc, past.attempts)
+                failed += 1
+            elif key in states.pending or (key in states.other and age < LASTING_AFTER):
+                observation.hosts[host].add_pending(released_at, self._now)
+                left.keys.append(key)
+                left.hosts.append(host)
+            elif key in states.gone:
+                gone.append(_Gone(key, host, release.run_id, released_at, past))
+            else:
+                observation.hosts[host].add_finished(released_at)
+                finished.append(key)
+        observation.pending += len(left.keys)
+        ended = failed + len(finished) + len(gone) - gone_before
+        observation.pace.add(released_at, self._now, ended=ended, pending=len(left.keys))
+        if left.keys and not ended and age < LONGEST_WATCH:
+            return 0
+        observation.still_open[row_id] = left if age < LONGEST_WATCH else release._replace(keys=[], hosts=[])
+        observation.failed_by_run[release.run_id] += failed
+        observation.finished_by_run[release.run_id] += len(finished)
+        # One in a status of the crawler's own may yet come back as skipped, so it keeps its attempts for a while.
+        self._finished += (key for key in finished if key not in states.other)
+        return len(left.keys)
+
+    def _add_gone(self, observation: Observation, gone: list[_Gone]) -> None:
+        """They are finished, since some crawlers delete what they have fetched, unless they have a new key."""
+        returned, finished = self._skipped_under_new_keys(gone), []
+        for key, host, run_id, released_at, past in gone:
+            if url := returned.pop((host, past.crc), None):
+                observation.hosts[host].add_failed(released_at, past.crc, past.attempts)
+                observation.failed_by_run[run_id] += 1
+                observation.moved.append(Moved(key, url, past))
+            else:
+                observation.hosts[host].add_finished(released_at)
+                observation.finished_by_run[run_id] += 1
+                finished.append(key)
+        self._on_finished(finished)
+
+    def _skipped_under_new_keys(self, gone: list[_Gone]) -> dict[tuple[str, int], Url]:
+        """By host and CRC. It takes a pass over the skipped rows, since the URL column may have no index."""
+        wanted, found = {(each.host, each.past.crc) for each in gone if each.past.released_at}, {}
+        crcs = {crc for _, crc in wanted}
+        for page in self._urls.skipped_pages()(None, self._urls.last_key()) if wanted else ():
+            self._pause()
+            if not crcs.isdisjoint(page.url_crcs):
+                new = (url for url in self._attempts.read(page) if not url.released_at)
+                found.update({(url.host, url.crc): url for url in new if (url.host, url.crc) in wanted})
+        return found

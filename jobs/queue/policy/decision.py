@@ -1,22 +1,24 @@
 """Whether a skipped URL is held, why, and until when."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
-from jobs.queue.policy.host_control import NO_LIMIT, Allowance, HostController
+from jobs.queue.policy.host_control import NO_LIMIT, Allowance, HostController, with_slack
+from jobs.queue.policy.host_state import CLOCK_SKEW, DAY
 
 if TYPE_CHECKING:  # `recrawl --help` lists the reasons, and should not wait for pydantic
+    from config.retry_rules import Rule
     from config.settings import RetrySettings
 
-Reason = Literal["parked", "cooldown", "backoff", "probing", "host_limit"]
+Reason = Literal["rule", "parked", "cooldown", "backoff", "probing", "host_limit"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 WAITING_FOR_A_TURN: tuple[Reason, ...] = ("probing", "host_limit")
 
-_HOUR = 3_600_000
 _SHUFFLE = 256  # how many places the URLs of one release are shuffled over
+_SETBACK = 7 * DAY  # in its host's line, for each of a URL's attempts
 
 
 class Url(NamedTuple):
@@ -26,13 +28,36 @@ class Url(NamedTuple):
     crc: int  # of its text
     attempts: int = 0
     released_at: int = 0  # its last release, if it has had one
+    error: str = ""  # read only where something depends on it
+    is_excused: bool = False  # its last failure does not count against it
 
 
-class HostTerms(NamedTuple):
-    """What the URL's host has to say."""
+class Limits(NamedTuple):
+    """What the settings and the file of rules say of a URL."""
 
+    backoff: tuple[int, ...] = ()
+    max_attempts: int = 0  # 0 for no limit, as in the next
+    max_per_host: int = 0
+    release: bool = True
+    rules: tuple[int, ...] = ()  # the lines of the rules that have a say
+    pool: int = 0  # the line of a rule whose cap is for only those URLs of a host that have some error
+
+
+class Terms(NamedTuple):
+    """All that bears on a URL, apart from its own past."""
+
+    limits: Limits = Limits()
     allowance: Allowance = NO_LIMIT
+    used: int = 0  # URLs that the host has had since the last reset began
     cooling_until: int | None = None
+
+    @property
+    def turns(self) -> int | None:
+        """How many URLs with these terms may go. None for any number."""
+        if not self.limits.max_per_host:
+            return self.allowance.turns
+        under_cap = max(0, self.limits.max_per_host - self.used)
+        return under_cap if self.allowance.turns is None else min(under_cap, self.allowance.turns)
 
 
 class Hold(NamedTuple):
@@ -45,45 +70,100 @@ _hold = lru_cache(maxsize=4096)(Hold)  # most held URLs can share one, which sav
 
 @dataclass(frozen=True)
 class Policy:
-    backoff: tuple[int, ...] = ()
-    max_attempts: int | None = None
+    limits: Limits = field(default_factory=Limits)
     hosts: HostController = field(default_factory=HostController)
+    rules: Sequence["Rule"] = ()
 
     @classmethod
-    def of(cls, settings: "RetrySettings") -> "Policy":
-        hosts = HostController(_with_slack(settings.retry_probe or ()), settings.retry_max_per_host)
-        return cls(_with_slack(settings.retry_backoff or ()), settings.retry_max_attempts, hosts)
+    def of(cls, settings: "RetrySettings", rules: Sequence["Rule"] = ()) -> "Policy":
+        backoff, probe = _backoff(settings.retry_backoff or ()), settings.retry_probe
+        limits = Limits(backoff, settings.retry_max_attempts or 0, settings.retry_max_per_host or 0)
+        return cls(limits, HostController(_in_ms(probe) if isinstance(probe, tuple) else probe), rules)
 
-    def decide(self, url: Url, host: HostTerms, now: int) -> Hold | None:
-        """None releases the URL. A hold that is `WAITING_FOR_A_TURN` is lifted if the URL wins one: see `Turns`."""
-        allowance, cooling_until = host
-        if self.max_attempts and url.attempts >= self.max_attempts:
-            return _hold("parked")
-        backoff_end = self._backoff_end(url, allowance.past_outage)
-        if cooling_until is not None:
-            return _hold("cooldown", max(cooling_until, backoff_end, allowance.next_probe))
-        if now < backoff_end:
-            return _hold("backoff", max(backoff_end, allowance.next_probe))
-        if allowance.turns is not None:
-            return _hold(allowance.limited_by, allowance.next_probe or None)
-        return None
+    @property
+    def limits_hosts(self) -> bool:
+        return bool(self.hosts.probe or self.limits.max_per_host or any(rule.max_per_host for rule in self.rules))
+
+    @property
+    def needs_errors(self) -> bool:
+        return any(rule.error for rule in self.rules)
+
+    @property
+    def longest_wait(self) -> int:
+        of_rules = (wait for rule in self.rules for wait in _backoff(rule.backoff or ()))
+        return max([self.hosts.longest_wait, *self.limits.backoff, *of_rules])
+
+    def limits_for(self, host: str, error: str) -> Limits:
+        """For each limit, the first matching rule that sets it wins."""
+        limits, lines = self.limits, {}
+        for rule in reversed([rule for rule in self.rules if rule.matches(host, error)]):
+            if rule.backoff is not None:
+                limits, lines["backoff"] = limits._replace(backoff=_backoff(rule.backoff)), rule.line
+            if rule.max_attempts is not None:
+                limits, lines["max_attempts"] = limits._replace(max_attempts=rule.max_attempts), rule.line
+            if rule.max_per_host is not None:
+                limits = limits._replace(max_per_host=rule.max_per_host, pool=rule.line if rule.error else 0)
+                lines["max_per_host"] = rule.line
+            if rule.release is not None:
+                limits, lines["release"] = limits._replace(release=rule.release), rule.line
+        if lines:
+            limits = limits._replace(rules=tuple(sorted(set(lines.values()))))
+        return limits if host else limits._replace(max_per_host=0)
 
     def rank(self, url: Url) -> int:
         """A host's turns go to the URLs of lowest rank: those whose last release is longest ago."""
+        if not self.hosts.probe:
+            return url.released_at
         # Neighbouring rows tend to be dead together, so probes are drawn from all over the host.
-        return url.released_at * _SHUFFLE + url.crc % _SHUFFLE if self.hosts.probe_waits else url.released_at
+        return (url.released_at + url.attempts * _SETBACK) * _SHUFFLE + url.crc % _SHUFFLE
 
-    def attempts_after(self, url: Url, *, is_probe: bool) -> int:
-        """A probe never uses up a URL's last attempt, or a long outage would leave nothing to probe the host with."""
-        return min(url.attempts + 1, self.max_attempts - 1) if is_probe and self.max_attempts else url.attempts + 1
 
-    def _backoff_end(self, url: Url, past_outage: range) -> int:
-        if not (url.attempts and self.backoff):
-            return 0
-        # A URL that was tried while its host was down is not to blame, unless it has failed very often.
-        if url.released_at in past_outage and url.attempts < len(self.backoff):
-            return 0
-        return url.released_at + self.backoff[min(url.attempts, len(self.backoff)) - 1]
+def forgiven(url: Url, terms: Terms, now: int) -> Url:
+    """The URL with only what counts against it. Each release is stored as an attempt, and may be taken back here."""
+    if url.released_at > now + CLOCK_SKEW:
+        return url._replace(released_at=1, is_excused=True)  # We know only that it has been released.
+    for first, last in terms.allowance.excused:
+        if first <= url.released_at <= last:
+            is_blamed = (url.released_at, url.crc) in terms.allowance.not_excused
+            if is_blamed and url.attempts != terms.limits.max_attempts:  # a guess parks no URL
+                return url
+            return url._replace(attempts=max(0, url.attempts - 1), is_excused=True)
+    return url
+
+
+def decide(url: Url, terms: Terms, now: int) -> Hold | None:
+    """None releases the URL. A hold that is `WAITING_FOR_A_TURN` is lifted if the URL wins one: see `Turns`."""
+    limits, allowance, _, cooling_until = terms
+    if not limits.release:
+        return _hold("rule")
+    if limits.max_attempts and url.attempts >= limits.max_attempts:
+        return _hold("parked")
+    backoff_end = _backoff_end(url, limits, allowance) if url.released_at else 0
+    if cooling_until is not None:
+        return _hold("cooldown", max(cooling_until, backoff_end, allowance.next_probe))
+    if now < backoff_end:
+        return _hold("backoff", max(backoff_end, allowance.next_probe))
+    if (turns := terms.turns) is None:
+        return None
+    return _hold(allowance.limited_by if turns == allowance.turns else "host_limit", allowance.next_probe or None)
+
+
+def _backoff_end(url: Url, limits: Limits, allowance: Allowance) -> int:
+    if url.is_excused:
+        return url.released_at + allowance.same_url_wait if url.released_at >= allowance.down_since else 0
+    if not (url.attempts and limits.backoff):
+        return 0
+    wait = limits.backoff[min(url.attempts, len(limits.backoff)) - 1]
+    if allowance.has_large_rounds:
+        # Up to a quarter more, so that a good URL does not stay behind the same dead one in round after round.
+        wait += wait * (url.crc >> url.attempts % 28 & 15) // 60
+    return url.released_at + wait
+
+
+def attempts_after(url: Url, terms: Terms) -> int:
+    """A probe never uses up a URL's last attempt, or a long outage would leave nothing to probe the host with."""
+    is_spared = terms.allowance.is_probe and url.attempts + 1 == terms.limits.max_attempts
+    return url.attempts + (not is_spared)
 
 
 def by_reason(held: Mapping[str, int]) -> dict[str, int]:
@@ -91,7 +171,9 @@ def by_reason(held: Mapping[str, int]) -> dict[str, int]:
     return {reason: held.get(reason, 0) for reason in REASONS}
 
 
-def _with_slack(waits: Iterable[timedelta]) -> tuple[int, ...]:
-    """The slack makes `1d` mean tomorrow's run, also on a day of 23 hours."""
-    lengths = (round(wait.total_seconds() * 1000) for wait in waits)
-    return tuple(length - min(_HOUR, length // 10) for length in lengths)
+def _in_ms(waits: Iterable[timedelta]) -> tuple[int, ...]:
+    return tuple(round(wait.total_seconds() * 1000) for wait in waits)
+
+
+def _backoff(waits: Iterable[timedelta]) -> tuple[int, ...]:
+    return tuple(map(with_slack, _in_ms(waits)))

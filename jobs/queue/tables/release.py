@@ -9,6 +9,7 @@ from jobs.db.key import KeyIndex
 from jobs.db.table import Table
 from jobs.errors import DatabaseError, Denied, MappingError
 from jobs.queue.tables.statuses import Statuses
+from jobs.queue.tables.url_reader import users_url
 from jobs.sweep.change import Change, Update, WriteStatement, users_condition, without_index
 
 
@@ -44,9 +45,11 @@ def release_change(table: Table, key: KeyIndex, statuses: Statuses, in_scope: Co
 
 
 def verify_release(table: Table, status: Column, settings: UrlTableSettings) -> None:
-    """Have the server read the two pieces of SQL that the settings may hold."""
+    """Have the server read the pieces of SQL that the settings may hold."""
     if settings.urls_where:
         _plan(table, "RECRAWL_URLS_WHERE", sa.select(status).where(users_condition(settings.urls_where)))
+    if settings.urls_url_sql:
+        _plan(table, "RECRAWL_URLS_URL_SQL", sa.select(sa.func.substr(users_url(settings.urls_url_sql), 1, 1), status))
     if settings.urls_set:
         update = WriteStatement(table, Update(assignments=settings.urls_set), sa.literal_column("1 = 0"))
         _plan(table, "RECRAWL_URLS_SET", update)

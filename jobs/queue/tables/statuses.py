@@ -14,6 +14,7 @@ from jobs.db.dialect import Column, Condition
 from jobs.db.key import is_binary
 from jobs.db.table import Table
 from jobs.errors import MappingError
+from jobs.sweep.change import users_condition
 
 Status: TypeAlias = int | str | None  # None is SQL NULL, and a boolean is an int
 
@@ -26,7 +27,8 @@ _SAMPLE_ROWS = 50_000
 
 class Statuses:
     def __init__(self, table: Table, column: Column, settings: UrlTableSettings) -> None:
-        self._table, self.column, self._visited_text = table, column, settings.urls_status_visited
+        self._table, self.column, self._visited_texts = table, column, settings.urls_status_visited
+        self._has_filter = bool(settings.urls_where)
         self._settings_given = settings.model_fields_set
         self.pending = _bind(table, column, settings.urls_status_pending, "urls_status_pending")
         self.skipped = tuple(_bind(table, column, text, "urls_status_skipped") for text in settings.urls_status_skipped)
@@ -36,17 +38,21 @@ class Statuses:
         # The plain reset does not need the finished value, so a default that does not fit the column is no error.
         self._visited: tuple[Status, ...] = ()
         try:
-            self._visited = (self._bind_visited(),)
+            self._visited = self._bind_visited()
         except MappingError:
             if "urls_status_visited" in self._settings_given:
                 raise
         self.is_pending, self.is_skipped = self._among([self.pending]), self._among(self.skipped)
         self.is_visited, self.knows_visited = self._among(self._visited), bool(self._visited)
+        # Then only RECRAWL_URLS_WHERE tells a skipped row from a finished one.
+        self.visited_is_skipped_too = not set(self._visited).isdisjoint(self.skipped)
+        if self.visited_is_skipped_too:
+            self.is_visited &= sa.case((self.is_skipped & users_condition(settings.urls_where), 0), else_=1) == 1
 
-    def require_visited(self) -> Status:
-        """For whatever depends on the finished value. From now on it is also checked for a misspelling."""
+    def require_visited(self) -> tuple[Status, ...]:
+        """For whatever depends on the finished values. From now on they are also checked for a misspelling."""
         visited = self._bind_visited()
-        self._labels[visited] = "urls_status_visited"
+        self._labels = dict.fromkeys(visited, "urls_status_visited") | self._labels
         return visited
 
     def refuse_unfit_defaults(self) -> None:
@@ -110,9 +116,10 @@ class Statuses:
         with self._table.database.long_read() as conn:
             return self._table.exists(conn, self._among([value]))
 
-    def _bind_visited(self) -> Status:
-        visited = _bind(self._table, self.column, self._visited_text, "urls_status_visited")
-        if _folded(visited) in map(_folded, (self.pending, *self.skipped)):
+    def _bind_visited(self) -> tuple[Status, ...]:
+        visited = tuple(_bind(self._table, self.column, text, "urls_status_visited") for text in self._visited_texts)
+        taken = (self.pending, *(() if self._has_filter else self.skipped))
+        if set(map(_folded, visited)) & set(map(_folded, taken)):
             raise MappingError("RECRAWL_URLS_STATUS_VISITED: it equals another status. Set it to the finished value.")
         return visited
 

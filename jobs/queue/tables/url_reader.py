@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.db.dialect import Column, Condition, Value
+from jobs.db.dialect import Column, Condition, SqlType, Value
 from jobs.db.key import Key, KeyIndex, is_binary
 from jobs.db.table import Table, as_text
 from jobs.queue.tables.hosts import Host, host_of_entry, host_of_url
@@ -22,13 +22,30 @@ class UrlPage(NamedTuple):
     keys: list[Key]
     hosts: list[Host | None]
     url_crcs: list[int]  # 0 if the URL column is not read
+    errors: list[str]  # empty if they are not read
+
+
+def users_url(text: str) -> Column:
+    """The line break ends a trailing comment."""
+    return sa.literal_column(f"({text}\n)", sa.Text)
+
+
+def error_text(error: Column | None, status: Column) -> Column:
+    """The start of a row's own error, or else its status."""
+    if error is None:
+        return sa.cast(status, sa.String)
+    start = sa.func.substr(sa.cast(error, sa.String), 1, _LONGEST_IN_A_PAGE)
+    return sa.func.coalesce(sa.func.nullif(start, sa.literal_column("''")), sa.cast(status, sa.String), type_=sa.String)
 
 
 class UrlReader:
-    def __init__(self, table: Table, key: KeyIndex, *, url: Column | None, host: Column | None) -> None:
-        """It needs one of the two columns. Without a `host` column, hosts are taken from the URLs."""
-        self._table, self._key, self._url, self._host = table, key, url, host
-        self._columns = [self._start_of(column) for column in (host, url) if column is not None]
+    def __init__(
+        self, table: Table, key: KeyIndex, *, url: Column | None, host: Column | None, error: Column | None = None
+    ) -> None:
+        """It needs `url` or `host`. Without a `host` column, hosts are taken from the URLs."""
+        self._table, self._key, self._url, self._host, self._error = table, key, url, host, error
+        starts = [self._start_of(column) for column in (host, url) if column is not None]
+        self._columns = starts if error is None else [error, *starts]
 
     def pages(self, condition: Condition, ordered_index: str | None, after: Key | None, upto: Key) -> Iterator[UrlPage]:
         pager = Pager(self._table, self._key, condition, ordered_index, self._columns)
@@ -47,33 +64,37 @@ class UrlReader:
         return Pager(self._table, self._key, sa.true(), None, columns).read(keys, *conditions)
 
     def _start_of(self, column: Column) -> Column:
-        kind = self._table.type_of(column)
+        kind = self._type_of(column)
         is_text = isinstance(kind, sa.String) or is_binary(kind)
         may_be_long = is_text and (getattr(kind, "length", None) or _LONGEST_IN_A_PAGE) >= _LONGEST_IN_A_PAGE
         if may_be_long or not self._table.dialect.enforces_types:
             return sa.func.substr(column, 1, _LONGEST_IN_A_PAGE, type_=column.type)
         return column
 
+    def _type_of(self, column: Column) -> SqlType:
+        return self._table.type_of(column) if self._table.source.c.contains_column(column) else column.type
+
     def _parsed(self, page: Page) -> UrlPage:
+        errors = [""] * len(page.keys) if self._error is None else _texts(page.columns[0])
         if self._url is None:
-            return UrlPage(page.keys, self._listed_hosts(page), [0] * len(page.keys))
+            return UrlPage(page.keys, self._listed_hosts(page), [0] * len(page.keys), errors)
         hosts: list[Host | None] = []
         crcs: list[int] = []
         for urls in self._whole_urls(page):
             crcs += map(zlib.crc32, map(str.encode, urls))
             if self._host is None:
                 hosts += map(host_of_url, urls)
-        return UrlPage(page.keys, hosts if self._host is None else self._listed_hosts(page), crcs)
+        return UrlPage(page.keys, hosts if self._host is None else self._listed_hosts(page), crcs, errors)
 
     def _listed_hosts(self, page: Page) -> list[Host | None]:
-        return list(map(host_of_entry, _texts(page.columns[0])))
+        return list(map(host_of_entry, _texts(page.columns[0 if self._error is None else 1])))
 
     def _whole_urls(self, page: Page) -> Iterator[list[str]]:
         """The page's URLs, a group at a time. Those that may have been cut short are read again."""
         assert self._url is not None
         starts = page.columns[-1]
         # A binary column is cut in bytes, of which a character takes up to four.
-        cut_at = _LONGEST_IN_A_PAGE // (4 if is_binary(self._table.type_of(self._url)) else 1)
+        cut_at = _LONGEST_IN_A_PAGE // (4 if is_binary(self._type_of(self._url)) else 1)
         if self._columns[-1] is self._url or max(map(len, filter(None, starts)), default=0) < cut_at:
             yield _texts(starts)
             return

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import compress
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -16,17 +16,29 @@ from jobs.queue.tables.host_index import HostIndex
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.release import release_change, release_write, verify_release
 from jobs.queue.tables.statuses import Statuses
-from jobs.queue.tables.url_reader import UrlPage, UrlReader
+from jobs.queue.tables.url_reader import UrlPage, UrlReader, error_text, users_url
 from jobs.sweep.change import Change, WriteStatement, users_condition, without_index
 from jobs.sweep.pages import Pager
+
+
+class KeysByState(NamedTuple):
+    """The keys that are in none of these are finished."""
+
+    skipped: set[Key]
+    pending: set[Key]
+    other: set[Key]  # in a status that the settings do not name
+    gone: set[Key]
 
 
 class UrlTable:
     """The plain reset needs only the status column. Whatever needs more asks for it, and gets a MappingError."""
 
-    def __init__(self, database: Database, settings: UrlTableSettings, *, needs_urls: bool = False) -> None:
+    def __init__(
+        self, database: Database, settings: UrlTableSettings, *, needs_urls: bool = False, needs_errors: bool = False
+    ) -> None:
         """`needs_urls` has pages read the URL column even if there is a host column."""
-        self.database, self._settings, self._needs_urls = database, settings, needs_urls
+        self.database, self._settings = database, settings
+        self._needs_urls, self._needs_errors = needs_urls, needs_errors
         with database.connect() as conn:
             self.table = table = Table.named_by(database, conn, settings.urls_table, "urls_table")
             self.status = table.column(settings.urls_status_column, "urls_status_column")
@@ -37,11 +49,16 @@ class UrlTable:
         self._write = release_write(table, self.statuses, self.usable_key, settings)
         host = settings.urls_host_column
         self.host_column = table.column(host, "urls_host_column") if host else None
-        if "urls_url_column" in settings.model_fields_set:  # a wrong name is refused even while nothing uses it
+        error = settings.urls_error_column
+        self._error_column = table.column(error, "urls_error_column") if error else None
+        # A wrong name is refused even while nothing uses it.
+        if "urls_url_column" in settings.model_fields_set and not settings.urls_url_sql:
             table.column(settings.urls_url_column, "urls_url_column")
 
     @cached_property
     def url_column(self) -> Column:
+        if expression := self._settings.urls_url_sql:
+            return users_url(expression)
         return self.table.column(self._settings.urls_url_column, "urls_url_column")
 
     @property
@@ -65,7 +82,8 @@ class UrlTable:
     def reader(self) -> UrlReader:
         """The reader of URLs and hosts. Raises MappingError if the table lacks a column or a key that it needs."""
         url = self.url_column if self._needs_urls or self.host_column is None else None
-        return UrlReader(self.table, self.key, url=url, host=self.host_column)
+        error = error_text(self._error_column, self.status) if self._needs_errors else None
+        return UrlReader(self.table, self.key, url=url, host=self.host_column, error=error)
 
     def verify(self) -> None:
         """The checks of the mapping that need the server's opinion."""
@@ -120,19 +138,26 @@ class UrlTable:
     def count(self, *, timeout: float = LONG_TIMEOUT) -> dict[str, int]:
         """Rows by state, in one scan."""
         states = {"pending": self.statuses.is_pending, "skipped": self.statuses.is_skipped}
-        if self.statuses.knows_visited:
+        if self.statuses.knows_visited and not self.statuses.visited_is_skipped_too:
             states["visited"] = self.statuses.is_visited
         counts = [sa.func.count(sa.case((condition, 1))) for condition in states.values()]
         with self.database.long_read(timeout) as conn:
             total, *found = conn.execute(sa.select(sa.func.count(), *counts).where(self.in_scope)).one()
         return dict(zip(states, found, strict=True)) | {"other": total - sum(found)}
 
-    def skipped_and_unfinished(self, keys: Sequence[Key]) -> tuple[set[Key], set[Key]]:
-        """Those of `keys` that are skipped, and those that are not finished either. The rest are finished or gone."""
+    def states_of(self, keys: Sequence[Key]) -> KeysByState:
+        if not keys:
+            return KeysByState(set(), set(), set(), set())
         self.statuses.require_visited()
-        one, zero = sa.literal_column("1", sa.Integer), sa.literal_column("0", sa.Integer)
-        is_skipped = sa.case((self.statuses.is_skipped, one), else_=zero)
-        is_unfinished = sa.case((self.statuses.is_visited, zero), else_=one) == one
-        page = Pager(self.table, self.key, sa.true(), None, [is_skipped]).read(keys, is_unfinished)
-        skipped = set(compress(page.keys, map(int, page.columns[0])))
-        return skipped, set(page.keys) - skipped
+        tests = (self.statuses.is_visited, self.statuses.is_skipped, self.statuses.is_pending)
+        places = [sa.literal_column(str(place), sa.Integer) for place in range(len(tests) + 1)]
+        place_of_row = sa.case(*zip(tests, places, strict=False), else_=places[-1])
+        page = Pager(self.table, self.key, sa.true(), None, [place_of_row]).read(keys)
+        groups: list[set[Key]] = [set() for _ in places]
+        for key, place in zip(page.keys, page.columns[0], strict=True):
+            groups[int(place)].add(key)
+        _, skipped, pending, other = groups
+        return KeysByState(skipped, pending, other, gone=set(keys).difference(page.keys))
+
+    def finished_rows(self, after: Key, upto: Key) -> Iterator[UrlPage]:
+        return self.reader().pages(without_index(self.statuses.is_visited), None, after, upto)

@@ -1,4 +1,4 @@
-"""Add the jobs' definitions, keep a run's counts and a host's state as JSON, and put a step in front of each cursor.
+"""Add the jobs' definitions and the crawler's pace, keep counts and host states as JSON, and give each cursor a step.
 
 The account may lack ALTER and DROP, so the old columns and tables stay. Each statement is safe to repeat.
 """
@@ -52,6 +52,7 @@ def upgrade() -> None:
         sa.Column("is_down", sa.SmallInteger, nullable=False),
         sa.PrimaryKeyConstraint("queue", "host_id"),
     )
+    _create("recrawl_crawlers", sa.Column("pace", sa.Text, nullable=False), sa.PrimaryKeyConstraint("queue"))
     _copy_facts()
     _copy_hosts()
     _add_steps_to_positions()

@@ -1,0 +1,55 @@
+"""What `recrawl check` says of the retry settings."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from itertools import pairwise
+
+from config.retry_rules import Rule
+from config.schedule import Schedule
+from config.settings import RetrySettings
+from config.times import format_duration
+from config.wording import counted
+from jobs.result import Finding
+
+_RUNS_SAMPLED = 25
+
+
+def policy_findings(
+    settings: RetrySettings, rules: Sequence[Rule], schedule: Schedule, now: datetime
+) -> Iterator[Finding]:
+    if (probe := settings.retry_probe) == "auto":
+        yield Finding("ok", "retries", "Each host's limit is learned. One that seems down is probed at least daily.")
+    elif probe:
+        yield Finding("ok", "retries", f"A host that seems down is probed after {_waits(probe)}.")
+        if (interval := _usual_interval(schedule, now)) and interval > probe[0]:
+            yield Finding(
+                "warning",
+                "retries",
+                f"The reset runs every {format_duration(interval)}, but the first wait of RECRAWL_RETRY_PROBE is "
+                f"{format_duration(probe[0])}. A host needs several resets to get all of its URLs back. "
+                "Reset more often, such as with RECRAWL_RESET_SCHEDULE=@hourly.",
+            )
+    if backoff := settings.retry_backoff:
+        yield Finding("ok", "retries", f"A URL that fails again waits {_waits(backoff)}.")
+    if attempts := settings.retry_max_attempts:
+        yield Finding("ok", "retries", f"A URL is parked after {counted(attempts, 'release')}.")
+    if cap := settings.retry_max_per_host:
+        yield Finding("ok", "retries", f"A host gets at most {counted(cap, 'URL')} from one reset to the next.")
+    if settings.retry_rules:
+        yield Finding("ok", "retries", f"{settings.retry_rules} has {counted(len(rules), 'rule')}.")
+    if settings.retry_track and not settings.has_retry_policy:
+        yield Finding("ok", "retries", "Outcomes are recorded. No retry rule holds any URL.")
+
+
+def _waits(waits: Sequence[timedelta]) -> str:
+    *first, last = map(format_duration, waits)
+    return f"{', '.join(first)}, and from then on {last}" if first else f"{last} each time"
+
+
+def _usual_interval(schedule: Schedule, now: datetime) -> timedelta | None:
+    times: list[datetime] = []
+    while len(times) < _RUNS_SAMPLED and (following := schedule.next_after(times[-1] if times else now)):
+        times.append(following)
+    seconds = [later.timestamp() - earlier.timestamp() for earlier, later in pairwise(times)]
+    return timedelta(seconds=statistics.median_low(seconds)) if seconds else None
