@@ -14,7 +14,7 @@ test-slow: .venv/has-test
 	$(BIN)/pytest -n 5 --dist worksteal -m slow $(ARGS)
 
 test-cluster: .venv/has-test
-	$(BIN)/pytest -m cluster $(ARGS)
+	$(BIN)/pytest -m cluster --every-database $(ARGS)
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import zlib
 from collections import Counter, defaultdict
+from functools import cache
 
 from config.loading import load
 from config.settings import variable
@@ -22,13 +23,18 @@ from jobs.queue.policy.turns import Turns
 SKIPPED, PENDING, VISITED = -1, 0, 1
 
 
+@cache
+def _policy(**settings):
+    variables = {variable(name): str(value) for name, value in settings.items() if value}
+    config = load(variables | {"TZ": "UTC"}, needs_database=False)
+    return Policy.of(config.settings, config.retry_rules)
+
+
 class MemoryQueue:
     """It leaves out that the real ledger forgets a release or an idle host after 30 days."""
 
     def __init__(self, **settings):
-        variables = {variable(name): str(value) for name, value in settings.items() if value}
-        config = load(variables | {"TZ": "UTC"}, needs_database=False)
-        self._policy = Policy.of(config.settings, config.retry_rules)
+        self._policy = _policy(**settings)
         self.status, self.cooldowns = {}, {}  # by key, and each cooling host's end by its name
         self.hosts, self.pace = {}, CrawlerPace()
         self._keys_with, self._urls, self._with_attempts = defaultdict(set), {}, set()

@@ -33,7 +33,7 @@ def sql_job(crawl):
 
 def last_release(crawl):
     """It refuses newer tables of ours, so it gets a schema of its own for them."""
-    return recrawl(crawl, launcher=released.LATEST.launcher(), state_schema=f"{crawl.name}_released")
+    return recrawl(crawl, launcher=released.LATEST.command(), state_schema=f"{crawl.name}_released")
 
 
 def single_update(crawl, isolation=None):

@@ -16,6 +16,7 @@ from config.database.url import DatabaseUrl
 from config.envfile import PREFIX, EnvFile, Given, read_env_file
 from config.errors import SettingsError
 from config.in_force import Setting, describe
+from config.jobfiles import links
 from config.jobfiles.crontab import Crontab, read_crontab
 from config.jobfiles.sql_file import read_sql_jobs
 from config.jobfiles.sql_script import Family, Script, SqlJobFile
@@ -104,6 +105,8 @@ class Config:
             with _noted_in(problems):
                 file = read_sql_jobs(settings.sql_jobs, settings.timezone, self.family, taken)
                 config = replace(config, sql_job_file=file)
+        if not problems:
+            problems += links.problems(settings, config.crontab.commands, config.sql_jobs)
         if settings.retry_rules:
             with _noted_in(problems):
                 config = replace(config, retry_rules=read_rules(settings.retry_rules))

@@ -47,17 +47,23 @@ class NeverFires(ValueError):
 
 @dataclass(frozen=True)
 class Schedule:
-    """Cron fields, or an interval counted from the Unix epoch. With neither, it never fires."""
+    """Cron fields, an interval counted from the Unix epoch, or a job to follow. With none of them, it never fires."""
 
     text: str
     zone: tzinfo
     fields: str | None = None
     every: timedelta | None = None
+    after: str | None = None  # the job whose every success gives this one a run
 
     @classmethod
     def parse(cls, text: str, zone: tzinfo) -> "Schedule":
-        words = ascii_only(text).lower().split()
+        written = ascii_only(text).split()
+        words = [word.lower() for word in written]
         text = " ".join(words)
+        if words[:1] == ["@after"]:
+            if len(words) != 2:
+                raise ValueError("`@after` takes the name of one job, as in `@after reset`.")
+            return cls(f"@after {written[1]}", zone, after=written[1])
         if text == "off":
             return cls(text, zone)
         if words[:1] == ["@every"]:
@@ -66,7 +72,7 @@ class Schedule:
                 raise ValueError(f"`{text}` is not a whole number of seconds. The shortest is `@every 1s`.")
             return cls(text, zone, every=every)
         if text.startswith("@") and words[0] not in _MACROS:
-            raise ValueError(f"`{words[0]}` is not a schedule. {suggest(words[0], [*_MACROS, '@every'])}")
+            raise ValueError(f"`{words[0]}` is not a schedule. {suggest(words[0], [*_MACROS, '@every', '@after'])}")
         if re.fullmatch(rf"(every )?({DURATION_PART} ?)+", text):
             every = parse_duration(text.removeprefix("every "))
             raise ValueError(f"`{text}` is not a schedule. For an interval, write `@every {exact_duration(every)}`.")
@@ -77,11 +83,13 @@ class Schedule:
 
     @property
     def is_off(self) -> bool:
-        return not (self.fields or self.every)
+        return not (self.fields or self.every or self.after)
 
     @property
     def identity(self) -> str:
         """Equal for two schedules that are known to fire at the same times."""
+        if self.after:
+            return self.text
         return f"{self.fields} {self.zone}" if self.fields else str(self.every or "off")
 
     def is_respelling_of(self, identity: str, *, since: datetime, now: datetime) -> bool:

@@ -139,7 +139,10 @@ def _expression(text: str) -> str:
 
 
 def _schedule(text: str, info: ValidationInfo) -> Schedule:
-    return Schedule.parse(text, info.data.get("timezone", UTC))
+    schedule = Schedule.parse(text, info.data.get("timezone", UTC))
+    if schedule.after:
+        raise ValueError("`@after` is for SQL jobs and crontab lines. Give this job times of its own.")
+    return schedule
 
 
 def _or_off(parse: Callable[[str], T]) -> PlainValidator:

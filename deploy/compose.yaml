@@ -10,6 +10,7 @@ services:
       RECRAWL_TIMEZONE: ${TZ:-UTC}
     ports: ["127.0.0.1:9753:9753"]
     read_only: true
+    volumes: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     restart: unless-stopped

@@ -60,6 +60,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: secret, mountPath: /etc/recrawl, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
       volumes:
+        - name: tmp
+          emptyDir: {}
         - name: secret
           secret: {secretName: recrawl, defaultMode: 0440}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from threading import Event
@@ -15,12 +16,13 @@ from jobs.db.database import LOCK_PATIENCE, Database
 from jobs.db.footprint import Footprint, Tracer
 from jobs.db.liveness import Liveness
 from jobs.db.table import find_table, split_name
-from jobs.errors import MappingError
+from jobs.errors import Denied, MappingError, NoSuchTable
 from jobs.queue.releaser import Releaser
 from jobs.queue.tables.cooldowns import CooldownTable
 from jobs.queue.tables.urls import UrlTable
 from jobs.run.listener import Listener
 from jobs.run.runner import Runner
+from jobs.state.job_states import JobState, read_jobs
 from jobs.state.store import StateStore
 from jobs.state.tables import State
 from jobs.sweep.throttle import Throttles
@@ -126,15 +128,22 @@ class Assembly:
 
     def _queue_name(self) -> str:
         """The URL table's name, with its schema unless that is the one our tables are in."""
-        with self.database.connect() as conn:
-            default = conn.dialect.default_schema_name
-            try:
+        schema, name = split_name(self.settings.urls_table, self.database.url.schema)
+        try:
+            with self.database.connect() as conn:
+                default = conn.dialect.default_schema_name
                 schema, name = find_table(self.database, conn, self.settings.urls_table, "urls_table")
-            except MappingError:
-                if self.settings.has_queue_jobs:
-                    raise
-                schema, name = split_name(self.settings.urls_table, self.database.url.schema)
+        except MappingError:
+            if self.settings.has_queue_jobs and not self._has_served(name):
+                raise
         return name if (schema or default) == (self._state_schema() or default) else f"{schema or default}.{name}"
+
+    def _has_served(self, queue: str) -> bool:
+        """Whether our tables know that queue. Then its table has gone since, and the other jobs can still run."""
+        state = State(self.database, self._state_schema(), queue)
+        with suppress(NoSuchTable, Denied), self.database.connect() as conn:
+            return read_jobs(state, conn).get("reset", JobState()).scheduled_since is not None
+        return False
 
 
 def _bare_name(table: str) -> str:

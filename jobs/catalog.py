@@ -6,6 +6,7 @@ from config.errors import UsageError, suggest
 from config.loading import Config
 from jobs.assembly import Assembly
 from jobs.commands.job import CommandJob
+from jobs.commands.leased import LeasedCommandJob
 from jobs.queue.cooldown_expiry import CooldownJob
 from jobs.queue.reset import ResetJob
 from jobs.run.job import DatabaseJob, Job
@@ -28,7 +29,8 @@ def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
 
         jobs += [SqlJob(script, settings.sql_jobs, assembly.database, assembly.throttles) for script in config.sql_jobs]
     return jobs + [
-        CommandJob(command, settings.crontab, settings.crontab_timeout) for command in config.crontab.commands
+        (LeasedCommandJob if command.needs_a_lease else CommandJob)(command, settings)
+        for command in config.crontab.commands
     ]
 
 

@@ -69,7 +69,9 @@ class Report:
     outcomes_noted: Outcomes = Outcomes()  # of earlier runs' releases
     released_by_host: Mapping[str, int] = field(default_factory=dict)  # only in a dry run
     held_by_host: Mapping[str, int] = field(default_factory=dict)  # only in a dry run
-    last_output: tuple[str, ...] = ()  # of a crontab command
+    last_output: tuple[str, ...] = ()  # of a crontab command, as are the next two
+    failure: Failure | None = None
+    last_step: StepResult | None = None  # It is stored with the run's end, so that neither is without the other.
     remarks: tuple[str, ...] = ()  # sentences for the person who started the run
 
 

@@ -1,8 +1,9 @@
-"""`crawl` is an empty database of each kind in turn. How a test chooses its databases:
+"""`crawl` is an empty database. How a test chooses its kinds:
 
-- `@only("mysql", ...)` narrows the kinds.
-- `@any_database` is for a test in which the kind does not matter. It runs on one, and such tests take different ones.
-- Of any other test's kinds, `make test` runs one for each case, and `make test-slow` runs the rest.
+- `@only("mysql", ...)` narrows the kinds that it can run on.
+- Each case runs on one of them, and cases take different ones. With `--every-database` it runs on all.
+- `@every_database` is for a test in which the kind matters. `make test-slow` runs it on the other dialects too.
+  MySQL and MariaDB are one dialect, and cases take turns at the two.
 """
 
 import functools
@@ -32,7 +33,7 @@ def only(*kinds):
 
 
 on_servers = only(*KINDS[:3])
-own_server, any_database = pytest.mark.own_server, pytest.mark.any_database
+own_server, every_database = pytest.mark.own_server, pytest.mark.every_database
 
 
 def missing(what, how):
@@ -80,13 +81,18 @@ def shorten(crawl, monkeypatch):
     return shorten
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-database", action="store_true", help="run each case on every kind of database")
+
+
 def pytest_configure():
     shared_folder()  # before the workers start
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    items[:] = [item for case, kinds in _cases(items).items() for item in _shared_out(case, kinds)]
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--every-database"):
+        items[:] = [item for case, kinds in _cases(items).items() for item in _shared_out(case, kinds)]
     items.sort(key=lambda item: item.path.name != "test_soak.py")  # It takes minutes and mostly waits.
 
 
@@ -94,20 +100,25 @@ def _cases(items):
     """Tests that differ only in their database, by a name without it."""
     cases = defaultdict(list)
     for item in items:
-        kind = item.callspec.params.get("crawl", "") if hasattr(item, "callspec") else ""
         name, _, parameters = item.nodeid.partition("[")
-        cases[name + parameters.replace(kind, "", 1)].append(item)
+        cases[name + parameters.replace(_kind(item), "", 1)].append(item)
     return cases
 
 
 def _shared_out(case, kinds):
-    first = kinds[zlib.crc32(case.encode()) % len(kinds)]
-    if first.get_closest_marker("any_database"):
+    start = zlib.crc32(case.encode()) % len(kinds)
+    first, *others = kinds[start:] + kinds[:start]
+    if not first.get_closest_marker("every_database"):
         return [first]
-    for item in kinds:
+    by_dialect = {_kind(item).replace("mariadb", "mysql"): item for item in [*reversed(others), first]}
+    for item in by_dialect.values():
         if item is not first:
             item.add_marker(pytest.mark.slow)
-    return kinds
+    return by_dialect.values()
+
+
+def _kind(item):
+    return item.callspec.params.get("crawl", "") if hasattr(item, "callspec") else ""
 
 
 def pytest_collection_finish():

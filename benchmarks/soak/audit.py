@@ -9,6 +9,13 @@ URLS = 2000  # skipped ones, and as many for the crawler to finish
 COUNTERS = 2000
 TABLE_OF = {"reset": "urls", "count": "counters"}
 SQL_JOB = f"-- name: count\n-- schedule: @every {PERIOD}s\n-- batches: on\nUPDATE counters SET n = n + 1;\n"
+CRONTAB = f"""
+# name: follow
+@after reset echo >> followed; sleep 0.5
+# name: single
+# replicas: one
+@every {PERIOD}s flock --nonblock --conflict-exit-code 9 lock sleep 1; [ $? != 9 ] || echo >> overlaps
+"""
 
 
 def create_tables(crawl):
@@ -36,7 +43,7 @@ def _trigger(family, job, changed):
 
 def audit(crawl, finished, calm_spans):
     """Returns some facts, and the counts that must be 0. `finished` has the keys that the crawler marked."""
-    runs = crawl.sql("SELECT id, job, status, tries, rows_affected FROM recrawl_runs")
+    runs = crawl.sql("SELECT id, job, status, tries, rows_affected FROM recrawl_runs WHERE job IN ('reset', 'count')")
     changes, rows = {}, {}
     for key, *counts in crawl.sql("SELECT run_id, COUNT(*), COUNT(DISTINCT row_id) FROM audit GROUP BY run_id"):
         changes[key], rows[key] = counts
@@ -67,6 +74,33 @@ def audit(crawl, finished, calm_spans):
         ),
         "additions outside any run": abs(int(crawl.value("SELECT SUM(n) FROM counters")) - by_job["count"]),
         "rows lost": len(finished - still_finished) + crawl.value("SELECT COUNT(*) FROM urls WHERE visited = -1"),
+    }
+    return facts, broken
+
+
+def audit_commands(crawl, folder):
+    """The same for the two commands, once the daemons have stopped."""
+
+    def lines(name):
+        return (folder / name).read_text().count("\n") if (folder / name).exists() else 0
+
+    def count(condition):
+        return crawl.value(f"SELECT COUNT(*) FROM recrawl_runs WHERE {condition}")
+
+    successes, owed = (
+        count("job = 'reset' AND status = 'success'"),
+        crawl.value("SELECT COUNT(*) FROM recrawl_owed_runs"),
+    )
+    runs, sure = count("job = 'follow'"), count("job = 'follow' AND status = 'success'")
+    facts = {
+        "starts of the `@after` command": lines("followed"),
+        "its runs that said that they were in doubt, or were ended": runs - sure,
+        "runs of the `replicas: one` command": count("job = 'single'"),
+    }
+    broken = {
+        "successes without exactly one run after them": abs(successes - runs - owed),
+        "starts of that command that no run accounts for": max(0, lines("followed") - runs, sure - lines("followed")),
+        "times that the `replicas: one` command ran twice at once": lines("overlaps"),
     }
     return facts, broken
 

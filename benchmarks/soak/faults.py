@@ -15,6 +15,14 @@ def kill(site):
     site.replace(*site.in_mid_run(lambda replica: replica.daemon.signal(signal.SIGKILL)))
 
 
+def kill_at_random(site):
+    """Several times, wherever the replica happens to be. That is often inside a command, or just before one."""
+    site.end_calm()
+    for _ in range(4):
+        time.sleep(site.chance.uniform(0.5, 3))
+        site.replace(site.chance.choice(site.replicas))
+
+
 def terminate(site):
     stopped = site.in_mid_run(lambda replica: replica.daemon.signal(signal.SIGTERM))
     _await_clean_exit(site, stopped)
@@ -163,6 +171,7 @@ FAULTS = {
     "kill -9": kill,
     "SIGTERM": terminate,
     "SIGSTOP": freeze,
+    "kill -9 at random": kill_at_random,
     "killed connection": kill_connections,
     "restart": restart_server,
     "lost commit reply": lose_commit_reply,

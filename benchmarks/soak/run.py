@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from benchmarks.soak.audit import audit
+from benchmarks.soak.audit import audit, audit_commands
 from benchmarks.soak.faults import FAULTS
 from benchmarks.soak.site import Failed, Site
 
@@ -47,7 +47,8 @@ def soak(kind_of_server, faults, seed):
         site.crawler.stop()
         result.broken["replicas that no longer worked"] = _idle_replicas(site)
         facts, broken = audit(site.crawl, site.crawler.finished, site.calm_spans)
-    result.add(Result(facts=facts, broken=broken))
+        command_facts, broken_by_commands = audit_commands(site.crawl, site.folder)
+    result.add(Result(facts=facts | command_facts, broken=broken | broken_by_commands))
     return result
 
 

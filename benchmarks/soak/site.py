@@ -9,7 +9,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from benchmarks.soak.audit import COUNTERS, PERIOD, SQL_JOB, TABLE_OF, URLS, create_tables
+from benchmarks.soak.audit import COUNTERS, CRONTAB, PERIOD, SQL_JOB, TABLE_OF, URLS, create_tables
 from tests.support.crawl import Crawl
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
@@ -71,8 +71,9 @@ class Site:
 
     def __enter__(self):
         with ExitStack() as stack:
-            self._jobs_file = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="recrawl-soak-")), "jobs.sql")
-            self._jobs_file.write_text(SQL_JOB)
+            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="recrawl-soak-")))
+            (self.folder / "jobs.sql").write_text(SQL_JOB)
+            (self.folder / "crontab").write_text(f"HOME={self.folder}\n{CRONTAB}")
             self.server = SERVERS[self._kind]().__enter__()
             stack.callback(lambda: self.server.__exit__())  # after a failover, this is another one
             self.crawl = stack.enter_context(Crawl(self.server, None))
@@ -104,7 +105,8 @@ class Site:
                 database_timeout=f"{TIMEOUT}s",
                 lease_duration=f"{LEASE}s",
                 reset_schedule=f"@every {PERIOD}s",
-                sql_jobs=self._jobs_file,
+                sql_jobs=self.folder / "jobs.sql",
+                crontab=self.folder / "crontab",
                 history_limit=10**6,
             )
 

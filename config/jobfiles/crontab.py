@@ -14,6 +14,7 @@ from pathlib import Path
 
 from config.characters import INVISIBLE, ascii_only, plain
 from config.errors import SettingsError
+from config.jobfiles.options import FOR_COMMANDS, Options, parse_option
 from config.schedule import NeverFires, Schedule
 from config.textfile import read_text, split_lines
 from config.times import DURATION_PART, parse_zone
@@ -22,9 +23,13 @@ DEFAULT_PATH = "/usr/bin:/bin"
 _VARIABLE = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=[ \t]*(.*?)[ \t]*")
 _NAME_COMMENT = re.compile(r"#[ \t]*name:[ \t]*(.*?)[ \t]*")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
-_DISABLED_JOB = re.compile(r"#+[ \t]*(@[a-z]+|[0-9*][-0-9*/,]*[ \t]+[0-9*])")
+_DISABLED_JOB = re.compile(
+    r"#+[ \t]*(@(reboot|yearly|annually|monthly|weekly|daily|midnight|hourly|minutely|every\w*|after)\b"
+    r"|([0-9*][-0-9*/,]*[ \t]+){3}([-\w*/,]+[ \t]+){2}\S)"
+)
 _JOB = re.compile(
-    rf"(?P<when>@every(?:[ \t]+(?:{DURATION_PART})+)+|@every[ \t]+[^ \t]+|@[^ \t]+|(?:[^ \t]+[ \t]+){{4}}[^ \t]+)"
+    rf"(?P<when>@every(?:[ \t]+(?:{DURATION_PART})+)+|@(?:every|(?i:after))[ \t]+[^ \t]+"
+    r"|@[^ \t]+|(?:[^ \t]+[ \t]+){4}[^ \t]+)"
     r"(?:[ \t]+(?P<command>.*))?"
 )
 _WEEKDAYS = re.compile(r"(?i)(sun|mon|tue|wed|thu|fri|sat)([-,/#](sun|mon|tue|wed|thu|fri|sat|[0-9]))*")
@@ -45,10 +50,16 @@ class Command:
     script: str = field(repr=False)
     stdin: str = field(repr=False)
     variables: dict[str, str] = field(repr=False)
+    options: Options = field(default_factory=Options)
 
     @property
     def at_start(self) -> bool:
         return self.schedule.text == "@reboot"
+
+    @property
+    def needs_a_lease(self) -> bool:
+        """Whether it runs on one daemon, which takes our tables."""
+        return bool(self.options.replicas == "one" or self.options.catch_up or self.schedule.after)
 
 
 @dataclass(frozen=True)
@@ -67,9 +78,13 @@ def read_crontab(path: Path, zone: tzinfo, reserved_names: Collection[str] = ())
 
 def parse_crontab(text: str, default_zone: tzinfo, path: Path, reserved_names: Collection[str] = ()) -> Crontab:
     reader, problems, warnings = _Reader(default_zone, path, reserved_names), [], []
-    for number, line in enumerate(split_lines(text), start=1):
+    lines = [*split_lines(text), ""]
+    for number, line in enumerate(lines, start=1):
         where = f"RECRAWL_CRONTAB: {path}, line {number}"
         try:
+            if not line.strip() and (stray := reader.drop_stray_options(is_last=number == len(lines))):
+                advice = "this is only a comment, because no job follows it at once. Put an option just above its job."
+                warnings.append(f"RECRAWL_CRONTAB: {path}, line {stray}: {advice}")
             warnings += [f"{where}: {warning}" for warning in reader.read(line, number)]
         except ValueError as error:
             problems.append(f"{where}: {error}")
@@ -97,6 +112,7 @@ class _Reader:
         self._reserved_names = reserved_names
         self._variables: dict[str, str] = {}
         self._next_name: str | None = None
+        self._next_options, self._options_line = Options(), 0
         self._derived_names: Counter[str] = Counter()
 
     def read(self, written: str, number: int) -> Iterator[str]:
@@ -110,19 +126,39 @@ class _Reader:
             if _NAME.fullmatch(comment[1]):
                 self._next_name = self._unused(comment[1])
             else:
-                yield "this comment names no job. A name is one word of up to 64 letters, digits, `_`, `.` and `-`."
+                rule = "A name is one word of up to 64 letters, digits, `_`, `.` and `-`."
+                yield f"this comment names no job. {rule} It starts with a letter or a digit."
         elif _DISABLED_JOB.match(line):
-            self._next_name = None  # the name belonged to the line that is commented out
+            self._next_name, self._next_options = None, Options()  # They belonged to the line that is commented out.
+        elif line.startswith("#"):
+            yield from self._read_option(line, number)
         elif variable := _VARIABLE.fullmatch(line):
             value = _value(written[variable.start(2) : variable.end(2)])
             self._variables = self._variables | {variable[1]: value}
             if variable[1] == "CRON_TZ":
                 self._zone = parse_zone(value) if value else self._default_zone
-        elif line and not line.startswith("#"):
+        elif line:
             yield from self._read_job(written, number)
+
+    def drop_stray_options(self, *, is_last: bool) -> int | None:
+        """At an empty line. Options that stand by no name may be meant for the job above. Returns their line."""
+        if self._next_options == Options() or (self._next_name and not is_last):
+            return None
+        self._next_options = Options()
+        return self._options_line
+
+    def _read_option(self, line: str, number: int) -> Iterator[str]:
+        try:
+            option = parse_option(line, FOR_COMMANDS)
+        except ValueError as error:
+            yield str(error)
+            return
+        if option:
+            self._next_options, self._options_line = self._next_options.with_option(option), number
 
     def _read_job(self, written: str, number: int) -> Iterator[str]:
         name, self._next_name, line = self._next_name, None, plain(written)
+        options, self._next_options = self._next_options, Options()
         match = _JOB.fullmatch(line) if line[0] in "@*~0123456789" else None
         if not match:
             ascii_only(line[0])
@@ -149,7 +185,8 @@ class _Reader:
             self._derived_names[stem := _derived_name(schedule, command)] += 1
             count = self._derived_names[stem]
             name = self._unused(stem if count == 1 else f"{stem}-{count}")
-        self.commands[name] = Command(name, number, schedule, *_split_stdin(command), self._variables)
+        self.commands[name] = Command(name, number, schedule, *_split_stdin(command), self._variables, options)
+        _check_options(self.commands[name])
 
     def _unused(self, name: str) -> str:
         if name in self._reserved_names or name in self.commands:
@@ -164,6 +201,13 @@ def _value(text: str) -> str:
     if len(text) < 2 or text[-1] != text[0]:
         raise ValueError("the value's quote does not close at the end of the line. Close it, and move any comment.")
     return text[1:-1]
+
+
+def _check_options(command: Command) -> None:
+    if command.needs_a_lease and command.options.replicas == "each":
+        raise ValueError("with `@after` or `catch-up: on` it runs on one daemon. Drop `replicas: each`.")
+    if command.needs_a_lease and command.at_start:
+        raise ValueError("`@reboot` runs at each daemon's start. Drop `replicas: one` and `catch-up: on`.")
 
 
 def _check_command(command: str) -> Iterator[str]:

@@ -1,14 +1,14 @@
 """The options of a job. Each is a comment beside the job's name, such as `-- timeout: 2h`."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from config.characters import plain
 from config.textfile import unquote
-from config.times import parse_duration
+from config.times import exact_duration, parse_duration
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,21 @@ class Options:
     catch_up: bool | None = None
     tables: tuple[str, ...] | None = None  # case-folded, and without their schemas
     timeout: timedelta | None = None
+    retries: int | None = None
+    replicas: Literal["one", "each"] | None = None
+
+    def as_written(self) -> dict[str, str]:
+        """Those that are set."""
+        values = {name.replace("_", "-"): value for name, value in vars(self).items() if value is not None}
+        return {name: _text(value) for name, value in values.items()}
+
+    def with_option(self, option: "Option") -> "Options":
+        if getattr(self, option.field) not in (None, option.value):
+            raise ValueError("this job has this option already, with another value. Keep one.")
+        return replace(self, **{option.field: option.value})  # type: ignore[arg-type]
+
+
+FOR_SQL, FOR_COMMANDS = ("batches", "catch_up", "tables", "timeout"), ("catch_up", "replicas", "retries", "timeout")
 
 
 class Option(NamedTuple):
@@ -30,7 +45,7 @@ _COMMENT = re.compile(r"(?:--+|#+)\s*(?P<name>[A-Za-z][A-Za-z _-]*?)\s*[:=](?P<v
 _SWITCH = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
 _NAME_PART = r'(?:[\w$]+|"[^"]+"|`[^`]+`)'
 # Other tools have these, so people try them here.
-_NO_OPTIONS = ("timezone", "tz", "crontz", "enabled", "disabled", "database", "batchsize", "retries", "replicas")
+_NO_OPTIONS = ("timezone", "tz", "crontz", "enabled", "disabled", "database", "batchsize", "after", "dependson")
 
 
 def _switch(text: str) -> bool:
@@ -46,6 +61,29 @@ def _tables(text: str) -> tuple[str, ...]:
     return tuple(name[1].strip('"`').casefold() for name in names if name)
 
 
+def _retries(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,4}", text):
+        raise ValueError("Write a whole number, such as 3.")
+    return int(text)
+
+
+def _replicas(text: str) -> str:
+    if text.lower() not in ("one", "1", "each", "all"):
+        raise ValueError("Write `one` or `each`.")
+    return "one" if text.lower() in ("one", "1") else "each"
+
+
+def _text(value: object) -> str:
+    match value:
+        case bool():
+            return "on" if value else "off"
+        case timedelta():
+            return exact_duration(value)
+        case tuple():
+            return ", ".join(value)
+    return str(value)
+
+
 _OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "batches": ("batches", _switch),
     "batch": ("batches", _switch),
@@ -53,20 +91,23 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "tables": ("tables", _tables),
     "table": ("tables", _tables),
     "timeout": ("timeout", parse_duration),
+    "retries": ("retries", _retries),
+    "retry": ("retries", _retries),
+    "replicas": ("replicas", _replicas),
+    "replica": ("replicas", _replicas),
 }
 
 
-def parse_option(comment: str) -> Option | None:
+def parse_option(comment: str, fields: Sequence[str]) -> Option | None:
     """None for an ordinary comment. Raises ValueError for one that looks like an option, and is none."""
     if not (match := _COMMENT.fullmatch(plain(comment).strip())):
         return None
     name = re.sub("[ _-]", "", match["name"]).lower()
-    if name in _NO_OPTIONS:
-        raise ValueError(
-            f"`{match['name']}` is only a comment here. The options are batches, catch-up, tables and timeout."
-        )
-    if name not in _OPTIONS:
+    if name not in (*_OPTIONS, *_NO_OPTIONS):
         return None
+    if name in _NO_OPTIONS or _OPTIONS[name][0] not in fields:
+        *first, last = (field.replace("_", "-") for field in fields)
+        raise ValueError(f"`{match['name']}` is only a comment here. The options are {', '.join(first)} and {last}.")
     field, parse = _OPTIONS[name]
     text = match["value"].strip().removesuffix(";")
     try:

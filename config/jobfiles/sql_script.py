@@ -44,6 +44,7 @@ class Script:
     """One job."""
 
     name: str
+    line: int = field(compare=False)  # of its schedule
     schedule: Schedule
     options: Options
     blocks: tuple[Block, ...]

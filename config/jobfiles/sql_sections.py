@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import tzinfo
 
-from config.jobfiles.options import Options, parse_option
+from config.jobfiles.options import FOR_SQL, Options, parse_option
 from config.jobfiles.sql_blocks import is_sql, read_blocks
 from config.jobfiles.sql_refusals import WRITING_VERBS, doubts
 from config.jobfiles.sql_script import Family, LineError, Script
@@ -114,7 +114,9 @@ class _Reader:
             with self._noting_problems():
                 schedule = self._schedule(section)
         if len(self.reading.problems) == problems_before:
-            script = Script(name=name, schedule=schedule, options=options, blocks=blocks)
+            script = Script(
+                name=name, line=section.headers["schedule"].line, schedule=schedule, options=options, blocks=blocks
+            )
             self.reading.scripts.append(script)
             self.reading.warnings += [doubt for statement in script.statements for doubt in doubts(statement)]
 
@@ -129,16 +131,17 @@ class _Reader:
         options = Options()
         for comment in (piece for piece in section.pieces if piece.is_comment):
             try:
-                if not (option := parse_option(comment.text)):
+                if not (option := parse_option(comment.text, FOR_SQL)):
                     continue
                 if comment.line >= first_line_of_sql:
                     raise ValueError("this is only a comment here. To make it an option, put it beside `-- name:`.")
             except ValueError as error:
                 self.reading.warnings.append(LineError(comment.line, str(error)))
                 continue
-            if getattr(options, option.field) not in (None, option.value):
-                raise LineError(comment.line, "this job has this option already, with another value. Keep one.")
-            options = replace(options, **{option.field: option.value})  # type: ignore[arg-type]
+            try:
+                options = options.with_option(option)
+            except ValueError as error:
+                raise LineError(comment.line, str(error)) from None
         return options
 
     def _note_missing_statement(self, section: Section) -> None:

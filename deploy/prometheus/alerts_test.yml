@@ -5,6 +5,8 @@ tests:
   - name: a missed run is overdue after an hour, once for both replicas
     interval: 1m
     input_series:
+      - {series: 'recrawl_queue_info{job="q", instance="a", queue="q"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="q", instance="b", queue="q"}', values: 1x620}
       - {series: 'recrawl_job_overdue_seconds{job="q", instance="a", job_name="reset"}', values: 0+60x120}
       - {series: 'recrawl_job_overdue_seconds{job="q", instance="b", job_name="reset"}', values: 0+60x120}
     promql_expr_test:
@@ -16,6 +18,7 @@ tests:
   - name: a failure alerts unless a retry has made it good
     interval: 1m
     input_series:
+      - {series: 'recrawl_queue_info{job="q", queue="q"}', values: 1x620}
       - {series: 'recrawl_job_runs_total{job="q", job_name="reset", status="failure"}', values: 0 0 1x60}
       - {series: 'recrawl_job_overdue_seconds{job="q", job_name="reset"}', values: 0 0 60 0x60}
       - {series: 'recrawl_job_runs_total{job="q", job_name="backup", status="failure"}', values: 0 0 1x60}
@@ -28,6 +31,8 @@ tests:
   - name: a lasting database outage alerts, and a blip does not
     interval: 1m
     input_series:
+      - {series: 'recrawl_queue_info{instance="blip", queue="q"}', values: 1x620}
+      - {series: 'recrawl_queue_info{instance="down", queue="q"}', values: 1x620}
       - {series: 'recrawl_database_up{instance="blip"}', values: 1x3 0 0 1x20}
       - {series: 'recrawl_database_up{instance="down"}', values: 1x3 0x22}
     promql_expr_test:
@@ -38,8 +43,8 @@ tests:
   - name: the daemon is absent only when every replica is
     interval: 1m
     input_series:
-      - {series: 'recrawl_build_info{instance="a"}', values: 1x5 stale}
-      - {series: 'recrawl_build_info{instance="b"}', values: 1x30 stale}
+      - {series: 'recrawl_queue_info{queue="q", instance="a"}', values: 1x5 stale}
+      - {series: 'recrawl_queue_info{queue="q", instance="b"}', values: 1x30 stale}
     promql_expr_test:
       - {expr: 'ALERTS{alertname="RecrawlAbsent"}', eval_time: 25m, exp_samples: []}
       - expr: count(ALERTS{alertname="RecrawlAbsent", alertstate="firing"})
@@ -49,18 +54,18 @@ tests:
   - name: each queue's daemon is missed on its own, and is still missed days later
     interval: 5m
     input_series:
-      - {series: 'recrawl_build_info{job="news", instance="a"}', values: 1x2 stale}
-      - {series: 'recrawl_build_info{job="shops", instance="b"}', values: 1x600}
+      - {series: 'recrawl_queue_info{job="pods", queue="news", instance="a"}', values: 1x2 stale}
+      - {series: 'recrawl_queue_info{job="pods", queue="shops", instance="b"}', values: 1x600}
     promql_expr_test:
       - {expr: 'ALERTS{alertname="RecrawlAbsent"}', eval_time: 10m, exp_samples: []}
-      - expr: count by (job) (ALERTS{alertname="RecrawlAbsent", alertstate="firing"})
+      - expr: count by (queue) (ALERTS{alertname="RecrawlAbsent", alertstate="firing"})
         eval_time: 49h
-        exp_samples: [{labels: '{job="news"}', value: 1}]
+        exp_samples: [{labels: '{queue="news"}', value: 1}]
     alert_rule_test:
       - alertname: RecrawlAbsent
         eval_time: 30m
         exp_alerts:
-          - exp_labels: {job: news, severity: critical}
+          - exp_labels: {job: pods, queue: news, severity: critical}
             exp_annotations:
               summary: "Queue news: no recrawl daemon is being scraped."
               action: Read the service's log. Exit status 2 means a wrong setting.
@@ -83,6 +88,8 @@ tests:
   - name: a pause of over a day alerts, also across a restart, and one that was ended does not
     interval: 5m
     input_series:
+      - {series: 'recrawl_queue_info{job="q", instance="old", queue="q"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="q", instance="new", queue="q"}', values: 1x620}
       - {series: 'recrawl_job_paused{job="q", instance="old", job_name="prune"}', values: 0 1x100 stale}
       - {series: 'recrawl_job_paused{job="q", instance="new", job_name="prune"}', values: _x105 1x220}
       - {series: 'recrawl_job_paused{job="q", instance="old", job_name="reset"}', values: 0 1x100 stale}
@@ -96,6 +103,9 @@ tests:
   - name: daemons that disagree alert once, and a rolling restart does not
     interval: 1m
     input_series:
+      - {series: 'recrawl_queue_info{job="split", instance="a", queue="split"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="split", instance="b", queue="split"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="rolling", instance="c", queue="rolling"}', values: 1x620}
       - {series: 'recrawl_settings_conflict{job="split", instance="a"}', values: 0 1x30}
       - {series: 'recrawl_settings_conflict{job="split", instance="b"}', values: 0 1x30}
       - {series: 'recrawl_settings_conflict{job="rolling", instance="c"}', values: 0x10 1x5 0x15}
@@ -107,6 +117,8 @@ tests:
   - name: dropped log lines alert for an hour
     interval: 1m
     input_series:
+      - {series: 'recrawl_queue_info{job="q", instance="blocked", queue="q"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="q", instance="fine", queue="q"}', values: 1x620}
       - {series: 'recrawl_log_lines_dropped_total{job="q", instance="blocked"}', values: 0x5 40x90}
       - {series: 'recrawl_log_lines_dropped_total{job="q", instance="fine"}', values: 0x95}
     promql_expr_test:
@@ -118,6 +130,8 @@ tests:
   - name: a failing SQL job alerts under its own name, in its own queue
     interval: 1m
     input_series:
+      - {series: 'recrawl_queue_info{job="news", queue="news"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="shops", queue="shops"}', values: 1x620}
       - {series: 'recrawl_job_runs_total{job="news", job_name="rescue", status="partial"}', values: 0+1x30}
       - {series: 'recrawl_job_overdue_seconds{job="news", job_name="rescue"}', values: 0+60x30}
       - {series: 'recrawl_job_runs_total{job="shops", job_name="rescue", status="partial"}', values: 0x30}
@@ -126,7 +140,7 @@ tests:
       - alertname: RecrawlRunsFailing
         eval_time: 20m
         exp_alerts:
-          - exp_labels: {job: news, job_name: rescue, severity: warning}
+          - exp_labels: {job: news, queue: news, job_name: rescue, severity: warning}
             exp_annotations:
               summary: "Queue news: the job rescue has failed and has not succeeded since."
               action: The error in `recrawl history` names the cause and the remedy.
@@ -135,6 +149,9 @@ tests:
   - name: a stuck queue alerts, but not a growing or an empty one
     interval: 5m
     input_series:
+      - {series: 'recrawl_queue_info{job="stuck", queue="stuck"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="growing", queue="growing"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="empty", queue="empty"}', values: 1x620}
       - {series: 'recrawl_urls{job="stuck", state="pending"}', values: 500x100}
       - {series: 'recrawl_urls{job="stuck", state="visited"}', values: 900x100}
       - {series: 'recrawl_urls{job="growing", state="pending"}', values: 500+9x100}
@@ -150,6 +167,8 @@ tests:
   - name: a stalled crawler alerts
     interval: 5m
     input_series:
+      - {series: 'recrawl_queue_info{job="stalled", queue="stalled"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="working", queue="working"}', values: 1x620}
       - {series: 'recrawl_crawler_stalled{job="stalled"}', values: 0x3 1x10}
       - {series: 'recrawl_crawler_stalled{job="working"}', values: 0x14}
     promql_expr_test:
@@ -160,6 +179,8 @@ tests:
   - name: a wave of parking alerts, and a steady heap does not
     interval: 5m
     input_series:
+      - {series: 'recrawl_queue_info{job="wave", queue="wave"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="heap", queue="heap"}', values: 1x620}
       - {series: 'recrawl_urls_held{job="wave", reason="parked"}', values: 50x290 2000x20}
       - {series: 'recrawl_urls{job="wave", state="skipped"}', values: 10000x310}
       - {series: 'recrawl_urls_held{job="heap", reason="parked"}', values: 5000x290 5200x20}
@@ -172,6 +193,8 @@ tests:
   - name: cooldowns that hold most URLs for days alert
     interval: 5m
     input_series:
+      - {series: 'recrawl_queue_info{job="long", queue="long"}', values: 1x620}
+      - {series: 'recrawl_queue_info{job="short", queue="short"}', values: 1x620}
       - {series: 'recrawl_urls_held{job="long", reason="cooldown"}', values: 900x600}
       - {series: 'recrawl_urls{job="long", state="skipped"}', values: 1000x600}
       - {series: 'recrawl_urls_held{job="short", reason="cooldown"}', values: 900x288 10x312}

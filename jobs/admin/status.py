@@ -15,6 +15,7 @@ from jobs.result import Counts, Outcomes, RunResult
 from jobs.run.health import Problem, find_problems, waiting_for
 from jobs.run.job import DatabaseJob, Job
 from jobs.run.overview import Overview, read_overview
+from jobs.run.settings_drift import THE_DAEMONS, find_conflict
 from jobs.state.daemons import DaemonRecord
 from jobs.state.history import recent_runs
 from jobs.state.job_states import UNTIL_RESUMED, JobState
@@ -92,7 +93,7 @@ def _from_our_tables(assembly: Assembly, jobs: Sequence[Job], now: datetime) -> 
         jobs=[_job_status(job, jobs, overview, next(iter(last_runs[job.name]), None), now) for job in jobs],
         daemons=overview.daemons,
         knows_daemons=can_see_daemons(assembly),
-        problems=[*find_problems(jobs, overview, now), *_failing_elsewhere(jobs, overview, now)],
+        problems=[*find_problems(jobs, overview, now), *_failing_elsewhere(jobs, overview, now), *_conflict(overview)],
         held=overview.held,
         reset_with_outcomes=_with_outcomes(past_resets),
         hosts_down=hosts_down,
@@ -111,11 +112,15 @@ def _job_status(
         last_run=last_run,
         last_success_at=stored.last_success_at,
         overdue=stored.overdue(job.schedule, now) if stored.schedule == job.schedule.identity else timedelta(),
-        running_on=holder.instance if holder else None,
+        running_on=holder.instance
+        if holder
+        else last_run.instance
+        if last_run and last_run.status == "running"
+        else None,
         waiting_for=ahead.job if (ahead := waiting_for(job, jobs, overview, now)) else None,
         is_paused=stored.is_paused(now),
         paused_until=stored.paused_until if has_an_end else None,
-        changes_rows=isinstance(job, DatabaseJob),
+        changes_rows=not job.is_command,
     )
 
 
@@ -125,8 +130,13 @@ def _failing_elsewhere(jobs: Sequence[Job], overview: Overview, now: datetime) -
     for daemon in overview.daemons:
         for name in sorted(set(daemon.failing_commands) - known):
             if not overview.jobs.get(name, JobState()).is_paused(now):
-                message = f"Its last run on {daemon.instance} failed. That daemon's log has the output."
+                message = f"On {daemon.instance} it has failed, or hangs. `recrawl history` has the output."
                 yield Problem(job=name, kind="failing", message=message, instance=daemon.instance)
+
+
+def _conflict(overview: Overview) -> Iterator[Problem]:
+    if message := find_conflict(overview.daemons):
+        yield Problem(job=THE_DAEMONS, kind="conflict", message=message)
 
 
 def _with_outcomes(newest_first: Sequence[RunResult]) -> RunResult | None:

@@ -15,6 +15,7 @@ from jobs.state.checkpoint import Checkpoint
 from jobs.state.definitions import Definition, read_definitions, store_definition
 from jobs.state.job_states import ensure_job
 from jobs.state.leases import ORDER, Lease, ensure_lease, instance_name, last_holder, lock_order
+from jobs.state.owed_runs import settle
 from jobs.state.postponed_keys import delete_abandoned_lists
 from jobs.state.runs import mark_orphans, resume_run, start_run
 from jobs.state.tables import State
@@ -75,6 +76,8 @@ class Claim:
             run_id = work.run.id
             resume_run(state, conn, run_id)
         else:
+            if self.job.after and work.due_at:
+                settle(state, conn, name, work.due_at)
             if not work.refusal:
                 delete_abandoned_lists(state, conn, name, keep_scheduled=work.due_at is None)
             run_id = start_run(

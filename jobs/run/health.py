@@ -19,7 +19,7 @@ OVERDUE_AT_WORK_AFTER = timedelta(hours=1)
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     job: str
-    kind: Literal["failing", "overdue", "stalled"]
+    kind: Literal["failing", "overdue", "stalled", "conflict"]
     message: str  # the cause and the remedy
     instance: str | None = None  # where it failed, or is running
     failed_run: RunResult | None = None  # None while another try is under way, or if only another daemon knows it
@@ -50,7 +50,9 @@ def is_cured(job: Job, failure: RunResult, overview: Overview) -> bool:
     failed_at = failure.finished_at or failure.started_at
     if isinstance(job, DatabaseJob):
         succeeded_at = overview.jobs.get(job.name, JobState()).last_success_at
-        return succeeded_at is not None and succeeded_at >= (failure.scheduled_at or failed_at)
+        return succeeded_at is not None and succeeded_at >= (
+            failed_at if job.schedule.after else failure.scheduled_at or failed_at
+        )
     last = overview.verdicts.get(job.name)
     return last is not None and last.status == "success" and not last.scheduled_at and last.started_at > failed_at
 
@@ -74,6 +76,11 @@ def waiting_for(job: Job, jobs: Sequence[Job], overview: Overview, now: datetime
     return None
 
 
+def takes_its_time(job: Job) -> bool:
+    """Whether a long run is no sign that it hangs: it has a limit of its own, or no times that it could miss."""
+    return job.is_command and bool(job.options.timeout or job.schedule.after)
+
+
 def _take_turns(one: Job, other: Job, overview: Overview) -> bool:
     if not (isinstance(one, DatabaseJob) and isinstance(other, DatabaseJob)):
         return False
@@ -94,14 +101,14 @@ def _failing(job: Job, overview: Overview, own_failure: RunResult | None) -> Pro
             return Problem(job=job.name, kind="failing", message=message, instance=run.instance)
     for daemon in overview.daemons:
         if job.name in daemon.failing_commands:
-            message = f"Its last run on {daemon.instance} failed. That daemon's log has the output."
+            message = f"On {daemon.instance} it has failed, or hangs. `recrawl history` has the output."
             return Problem(job=job.name, kind="failing", message=message, instance=daemon.instance)
     return None
 
 
 def _overdue(job: Job, jobs: Sequence[Job], overview: Overview, now: datetime) -> Problem | None:
-    """A crontab command is never overdue. As under cron, it may take as long as it likes and is not caught up."""
-    if not isinstance(job, DatabaseJob):
+    """A command without a lease is not caught up, so it is never overdue. Nor is one that may take its time."""
+    if not isinstance(job, DatabaseJob) or (takes_its_time(job) and job.name in overview.running):
         return None
     late = overview.jobs.get(job.name, JobState()).overdue(job.schedule, now)
     holder = overview.running.get(job.name) or waiting_for(job, jobs, overview, now)

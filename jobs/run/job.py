@@ -16,10 +16,12 @@ from jobs.state.tables import State
 
 
 class Job:
-    """Anything that has a name and a schedule. It is a DatabaseJob or a crontab command."""
+    """Anything that has a name and a schedule. It is a DatabaseJob, or a crontab line that runs on every host."""
 
     name: str
     schedule: Schedule
+    options = Options()  # as its file gives them
+    is_command = False
 
     def findings(self, now: datetime) -> Iterator[Finding]:
         """What `recrawl check` should say about this job. It writes nothing, and may raise."""
@@ -35,18 +37,22 @@ class Job:
 
 
 class DatabaseJob(Job, ABC):
-    """A job that changes rows. The runner gives it one run for each scheduled time, and resumes an unfinished one."""
+    """A job that runs under a lease. The runner gives it one run for each time, and resumes an unfinished one."""
 
     # False for the jobs that release URLs: they share the queue's lease, so that they never overlap.
     has_own_lease = True
     # A digest of the user's SQL. A run is resumed only with the SQL that it began with, and one that was stopped in
     # the middle of its batches is finished before the next begins. A built-in job has none: any run does what is left.
     fingerprint: str | None = None
-    options = Options(catch_up=True)
     # Whether a run looks at every skipped URL, so that its held counts describe the whole queue.
     counts_held_urls = False
     # False if the settings have no use for this job. The daemon then starts without its tables.
     is_in_use = True
+
+    @property
+    def catch_up(self) -> bool | None:
+        """Whether a missed time is made up. With None it is, unless the job may remove rows that others use."""
+        return self.options.catch_up if self.fingerprint else True
 
     @abstractmethod
     def footprint(self) -> Footprint:

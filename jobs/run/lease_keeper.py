@@ -30,6 +30,10 @@ class LeaseKeeper:
     def __exit__(self, *_: object) -> None:
         self._run_ended.set()  # a renewal that is still under way cannot revive a lease that has been given back
 
+    @property
+    def is_lost(self) -> bool:
+        return self._lost is not None
+
     def raise_if_lost(self) -> None:
         if self._lost:
             raise self._lost

@@ -15,6 +15,9 @@ class Listener:
     def started(self, job: str) -> None:
         pass
 
+    def command_started(self, result: RunResult) -> None:
+        """For a command that has no lease, and so no row in history yet."""
+
     def advanced(self, job: str, rows: int) -> None:
         """`rows` more rows have been changed or passed over."""
 
@@ -36,6 +39,9 @@ class Listeners(Listener):
 
     def started(self, job: str) -> None:
         self._tell(lambda listener: listener.started(job))
+
+    def command_started(self, result: RunResult) -> None:
+        self._tell(lambda listener: listener.command_started(result))
 
     def advanced(self, job: str, rows: int) -> None:
         self._tell(lambda listener: listener.advanced(job, rows))

@@ -20,6 +20,7 @@ from jobs.state.daemons import live_instances
 from jobs.state.definitions import Definition, delete_definitions, read_definitions, store_definition
 from jobs.state.job_states import JobState, read_jobs
 from jobs.state.leases import ORDER, ensure_lease, instance_name, last_holders, lock_order, own_lease_name, revoke
+from jobs.state.owed_runs import drop_owed_runs
 from jobs.state.runs import last_scheduled_run, mark_orphans
 from jobs.state.tables import State
 
@@ -61,6 +62,7 @@ class Order:
                 stored = (each for each in read_definitions(state, conn) if each.queue == state.queue)
                 gone = [each.job for each in stored if each.job not in definitions and each.daemon not in others]
                 delete_definitions(state, conn, gone)
+                drop_owed_runs(state, conn, gone + [job.name for job in jobs if not job.schedule.after])
                 for definition in definitions.values():
                     store_definition(state, conn, definition)
 
@@ -77,6 +79,7 @@ class Order:
             lease=own_lease_name(state.queue, job.name) if job.has_own_lease else state.queue,
             schedule=job.schedule.text,
             zone=str(job.schedule.zone),
+            after=job.schedule.after,
             rank=names.index(job.name) if job.name in names else len(names),
             fingerprint=job.fingerprint,
             footprint=job.footprint(),
@@ -141,7 +144,7 @@ class Neighbours:
                 why = f"Run late, it could remove rows that job {harmed[0].job} has not had its turn with."
                 return TooLate(f"{missed} {why} If that does no harm, give it `-- catch-up: on`.")
             if catch_up is False and not (work.run and work.run.result.scheduled_at == work.due_at):
-                return TooLate(f"{missed} It has `catch-up: off`.")
+                return TooLate(f"{missed} To have missed times made up, give it `catch-up: on`.")
         for other in harmed:
             if self._was_left_out_just_before(other, work.due_at):
                 return OutOfTurn(

@@ -1,20 +1,21 @@
 """What our tables say about the jobs at one moment. `recrawl status`, the gauges and notifications all go by it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 import sqlalchemy as sa
 
 from config.times import utc_now
 from jobs.db.footprint import Footprint
-from jobs.result import Counts, Failure, RunResult
+from jobs.result import Counts, RunResult
 from jobs.run.job import DatabaseJob, Job
 from jobs.state.daemons import DaemonRecord, live_daemons
 from jobs.state.definitions import of_our_jobs, read_definitions
 from jobs.state.job_states import JobState, read_jobs
 from jobs.state.leases import Holder, live_holders
-from jobs.state.runs import RUNS, last_complete_run
+from jobs.state.owed_runs import oldest_owed
+from jobs.state.runs import RUNS, last_complete_run, read_runs
 from jobs.state.tables import State
 
 _TRIES_AFTER_A_RESTART = 2
@@ -27,7 +28,7 @@ class Overview:
     held: Counts | None = None  # of the last run that looked at every skipped URL
     daemons: Sequence[DaemonRecord] = ()
     footprints: Mapping[str, Footprint] = field(default_factory=dict)  # by job
-    # The last run that says whether the job works, without its counts. It is read only for jobs that may be failing.
+    # The last run that says whether the job works. It is read only for jobs that may be failing.
     verdicts: Mapping[str, RunResult] = field(default_factory=dict)
     stalls: Mapping[str, str] = field(default_factory=dict)  # by job
 
@@ -38,6 +39,9 @@ def read_overview(state: State, jobs: Sequence[Job]) -> Overview:
         last = last_complete_run(state, conn, counting[0]) if counting else None
         running, daemons = live_holders(state, conn), live_daemons(state, conn)
         states, now = read_jobs(state, conn), utc_now()
+        if any(job.schedule.after for job in jobs):
+            for name, due_at in oldest_owed(state, conn).items():
+                states[name] = replace(states.get(name, JobState()), owed_since=due_at)
         in_doubt = {job.name for job in jobs if job.name in states and _is_behind(job, states[job.name], now)}
         in_doubt.update(*(daemon.failing_commands for daemon in daemons))
         verdicts = _read_verdicts(state, conn, in_doubt) if in_doubt else {}
@@ -50,6 +54,8 @@ def read_overview(state: State, jobs: Sequence[Job]) -> Overview:
 
 def _is_behind(job: Job, stored: JobState, now: datetime) -> bool:
     """A job that has succeeded since its last scheduled time is not failing, so its history need not be searched."""
+    if job.schedule.after:
+        return True
     return not job.schedule.is_off and (stored.last_success_at is None or bool(stored.overdue(job.schedule, now)))
 
 
@@ -61,18 +67,4 @@ def _read_verdicts(state: State, conn: sa.Connection, jobs: Collection[str]) -> 
     is_retried = (c.status == "running") & (c.tries > _TRIES_AFTER_A_RESTART)
     newest = sa.select(sa.func.max(c.id)).where(of_our_jobs(state, conn, runs), c.job.in_(jobs), c.only_host.is_(None))
     ids = conn.scalars(newest.where(has_ended | is_retried).group_by(c.job)).all()
-    if not ids:
-        return {}
-    columns = (c.job, c.status, c.scheduled_at, c.started_at, c.finished_at, c.instance, c.error_code, c.error_message)
-    return {
-        row.job: RunResult(
-            job=row.job,
-            status=row.status,
-            scheduled_at=row.scheduled_at,
-            started_at=row.started_at,
-            finished_at=row.finished_at,
-            instance=row.instance,
-            error=Failure(row.error_code, row.error_message) if row.error_code else None,
-        )
-        for row in conn.execute(sa.select(*columns).where(c.id.in_(ids)))
-    }
+    return {run.result.job: run.result for run in read_runs(state, conn, ids)} if ids else {}

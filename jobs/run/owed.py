@@ -1,7 +1,7 @@
 """Which run a job is owed. Times that were missed collapse into the latest one."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
@@ -9,8 +9,11 @@ from config.schedule import Schedule
 from jobs.errors import TooLate
 from jobs.state.definitions import Definition
 from jobs.state.job_states import JobState, read_jobs, tolerated_skew
+from jobs.state.owed_runs import newest_owed, oldest_owed
 from jobs.state.runs import Run, is_overtaken, last_begun_run, last_scheduled_run
 from jobs.state.tables import State
+
+_FAR_AHEAD = datetime(9000, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,19 +32,40 @@ def owed_work(
     state: State, conn: sa.Connection, job: Definition, schedule: Schedule, *, since: datetime, now: datetime
 ) -> Work | None:
     """The latest scheduled time after `since` if it has no run yet, else its run if that is unfinished."""
+    work = (
+        _after_a_success(state, conn, job) if schedule.after else _by_the_clock(state, conn, job, schedule, since, now)
+    )
+    return None if work is None or read_jobs(state, conn).get(job.job, JobState()).is_paused(now) else work
+
+
+def _after_a_success(state: State, conn: sa.Connection, job: Definition) -> Work | None:
+    """Each success gets a run of its own. Tries at a run that has failed end when the next is owed."""
+    last, due = last_scheduled_run(state, conn, job.job, until=_FAR_AHEAD), oldest_owed(state, conn).get(job.job)
+    if last and _gets_another_try(last, job) and not (due and last.result.status in ("failure", "partial")):
+        return Work(due_at=last.result.scheduled_at, run=last)
+    stopped = stopped_run(state, conn, job)
+    # A stopped run that has failed for good gets one more try for each new success.
+    if due is None or _has_had_its_try(stopped, newest_owed(state, conn, job.job) or due):
+        return None
+    return Work(due_at=due, run=stopped)
+
+
+def _has_had_its_try(stopped: Run | None, due: datetime) -> bool:
+    return stopped is not None and stopped.is_final and (stopped.result.finished_at or due) >= due
+
+
+def _by_the_clock(
+    state: State, conn: sa.Connection, job: Definition, schedule: Schedule, since: datetime, now: datetime
+) -> Work | None:
     last = last_scheduled_run(state, conn, job.job, until=now + tolerated_skew(schedule, now))
     last_slot = (last and last.result.scheduled_at) or since
     if due := schedule.latest(after=max(since, last_slot), until=now):
         work = Work(due_at=due, run=stopped_run(state, conn, job))
-        if work.run and work.run.is_final and (work.run.result.finished_at or now) >= due:
-            return None  # it has had its try for this time
-    elif last and _gets_another_try(last, job) and (schedule.next_after(last_slot) or now) > now:
-        if is_overtaken(state, conn, last):  # by a replica whose clock is ahead of ours
-            return None
-        work = Work(due_at=last_slot, run=last)
-    else:
-        return None
-    return None if read_jobs(state, conn).get(job.job, JobState()).is_paused(now) else work
+        return None if _has_had_its_try(work.run, due) else work
+    if last and _gets_another_try(last, job) and (schedule.next_after(last_slot) or now) > now:
+        # A replica whose clock is ahead of ours may have overtaken it.
+        return None if is_overtaken(state, conn, last) else Work(due_at=last_slot, run=last)
+    return None
 
 
 def stopped_run(state: State, conn: sa.Connection, job: Definition) -> Run | None:

@@ -72,13 +72,17 @@ class Runner:
         """The jobs for which `run_due` will be called, in their order."""
         self._order.set_jobs(jobs)
 
+    def announce(self) -> None:
+        """Tell other processes of those jobs. From then on, one that follows another is owed a run for each success."""
+        self._order.announce(self._store.for_writing())
+
     def run_due(self, job: DatabaseJob, since: datetime) -> float | None:
         """Run what is owed for the scheduled times after `since`, if it is the job's turn.
 
         Returns the seconds after which to ask again, or None if nothing is left before the next scheduled time.
         """
         state, order = self._store.for_writing(), self._order
-        order.announce(state)
+        self.announce()
         definition = order.definitions.get(job.name) or order.define(state, job)
         with state.database.connect() as conn:
             work = owed_work(state, conn, definition, job.schedule, since=since, now=self._clock())
@@ -158,12 +162,12 @@ class Runner:
         if work is None or work.due_at is None or work.seconds_until_retry:
             return None
         neighbours = Neighbours(self._order, state, conn, definition, now)
-        if refusal := neighbours.refusal(work, job.options.catch_up):
+        if refusal := neighbours.refusal(work, job.catch_up):
             neighbours.require_none_running(only_twins=True)
             is_of_this_time = work.run is not None and work.run.result.scheduled_at == work.due_at
             return Work(due_at=work.due_at, run=work.run if is_of_this_time else None, refusal=refusal)
         neighbours.require_none_running()
-        neighbours.require_turn(work.due_at, job.options.catch_up)
+        neighbours.require_turn(work.due_at, job.catch_up)
         if is_claiming:
             neighbours.shut_out_frozen()
         return work
@@ -235,7 +239,8 @@ class Runner:
     ) -> RunResult:
         checkpoint = claimed.checkpoint
         self._listener.started(job.name)
-        with LeaseKeeper(checkpoint, self._liveness.current(), self._stop) as keeper:
+        # A command takes some seconds to stop, and no other daemon may start it meanwhile.
+        with LeaseKeeper(checkpoint, self._liveness.current(), Event() if job.is_command else self._stop) as keeper:
             ctx = RunContext(
                 job=job.name,
                 checkpoint=checkpoint,
@@ -257,7 +262,7 @@ class Runner:
             duration_seconds=(before.duration_seconds or 0) + time.monotonic() - began,
             instance=instance_name(),
             counts=checkpoint.counts,
-            steps=checkpoint.steps,
+            steps=(report.last_step,) if report.last_step else checkpoint.steps,
             report=report,
             error=error,
         )
@@ -282,6 +287,8 @@ def _ending(ctx: RunContext, work: Callable[[RunContext], Report]) -> tuple[RunS
     except Exception as error:
         log.exception("unexpected error", job=ctx.job)
         return "failure", Report(), Failure("internal", f"A bug in recrawl ({type(error).__name__}). Please report it.")
+    if report.failure:
+        return "interrupted" if report.failure.code == Interrupted.code else "failure", report, report.failure
     if report.gave_up:
         message = f"The server refuses most rows, so the run stopped early. {report.refusal}"
         return "failure", report, Failure(RowRefused.code, message)

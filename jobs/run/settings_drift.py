@@ -1,12 +1,15 @@
 """Compares two processes' settings, each as `Config.public_settings()` gives them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 from config.envfile import PREFIX
 from config.loading import SQL_JOB_DIGEST
+from jobs.state.daemons import DaemonRecord
 
 PublicSettings = Mapping[str, str]
+THE_DAEMONS = "the daemons"  # as the subject of a conflict, beside the jobs' names, which have no spaces
 
 # These decide which rows a command reads or changes, and when. The others only say how to get there, or how to log.
 _MATTER = ("URLS_", "RESET_", "RETRY", "COOLDOWN_", "THROTTLE_", "TIMEZONE", "SQL_JOBS", "CRONTAB", "HISTORY_LIMIT")
@@ -46,6 +49,14 @@ CONFLICT_REMEDY = (
     "Daemons on one table act as replicas, so each gets only some of the runs. Give them the same settings and "
     "the same SQL jobs. For a second rule on the table, write an SQL job with a name of its own."
 )
+
+
+def find_conflict(daemons: Sequence[DaemonRecord]) -> str | None:
+    """The cause and the remedy, if two of the live daemons are in conflict."""
+    for one, other in combinations(daemons, 2):
+        if names := ", ".join(each.variable for each in conflicts(one.settings, other.settings)):
+            return f"{one.instance} and {other.instance} differ in {names}. {CONFLICT_REMEDY}"
+    return None
 
 
 def _matters(name: str, ours: PublicSettings, theirs: PublicSettings) -> bool:

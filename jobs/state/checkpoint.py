@@ -13,6 +13,7 @@ from jobs.result import Counts, RunResult, StepResult
 from jobs.state.history import prune
 from jobs.state.job_states import excuse, note_success
 from jobs.state.leases import Lease
+from jobs.state.owed_runs import owe_followers
 from jobs.state.position import Position
 from jobs.state.postponed_keys import add_list, delete_list, delete_lists_of, read_lists
 from jobs.state.runs import advance_run, end_run, read_run
@@ -86,10 +87,12 @@ class Checkpoint:
 
         def write(conn: sa.Connection) -> RunResult:
             self.lease.give_back(conn)
+            is_repeat = read_run(state, conn, run.id).result.status == "success"
             end_run(state, conn, run, result, retry_after=delay)
-            if result.status == "success" and not run.only_host:
+            if result.status == "success" and not run.only_host and not is_repeat:
                 success = max(filter(None, (result.finished_at, result.scheduled_at)))  # our clock may be behind
                 note_success(state, conn, result.job, success)
+                owe_followers(state, conn, result.job, success)
             elif result.status == "interrupted" and result.error and result.error.is_final and result.scheduled_at:
                 excuse(state, conn, result.job, result.scheduled_at)  # it was left out on purpose
             if has_tried_every_row and not result.scheduled_at:  # nothing resumes such a run

@@ -24,6 +24,7 @@ class Definition:
     lease: str
     schedule: str
     zone: str
+    after: str | None = None  # the job that it follows
     rank: int  # its place in the list of jobs, which settles a tie
     fingerprint: str | None
     footprint: Footprint

@@ -29,6 +29,7 @@ class JobState:
     scheduled_since: datetime | None = None
     paused_until: datetime | None = None
     last_success_at: datetime | None = None
+    owed_since: datetime | None = None  # the oldest success that it has yet to follow; only an overview has it
 
     def is_paused(self, now: datetime) -> bool:
         return self.paused_until is not None and self.paused_until > now
@@ -36,8 +37,8 @@ class JobState:
     def overdue(self, schedule: Schedule, now: datetime) -> timedelta:
         """How long ago the first scheduled time passed that no success has followed."""
         known = [time for time in (self.scheduled_since, self.last_success_at) if time and time < now + CLOCK_SKEW]
-        due = schedule.next_after(max(known)) if known and not self.is_paused(now) else None
-        return now - due if due and due < now else timedelta()
+        due = self.owed_since if schedule.after else schedule.next_after(max(known)) if known else None
+        return now - due if due and due < now and not self.is_paused(now) else timedelta()
 
 
 def tolerated_skew(schedule: Schedule, now: datetime) -> timedelta:
@@ -52,7 +53,7 @@ def tolerated_skew(schedule: Schedule, now: datetime) -> timedelta:
 def read_jobs(state: State, conn: sa.Connection) -> dict[str, JobState]:
     """An SQL job that several queues share has one pause, and one last success."""
     jobs = state.table(JOBS)
-    query = sa.select(jobs.c.queue, jobs.c.job, *(jobs.c[name] for name in vars(JobState())))
+    query = sa.select(jobs.c.queue, jobs.c.job, *(jobs.c[name] for name in vars(JobState()) if name in jobs.c))
     rows = conn.execute(query.where(of_our_jobs(state, conn, jobs))).all()
     found = {job: JobState(*values) for queue, job, *values in rows if queue == state.queue}
     for row in rows:

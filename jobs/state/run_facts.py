@@ -22,6 +22,7 @@ class RunFacts:
     outcomes: Outcomes = field(default_factory=Outcomes)
     rows_failed: int = 0
     steps: tuple[StepResult, ...] = ()
+    output: tuple[str, ...] = ()  # a command's last lines
     is_final: bool = False  # it has failed, and gets no further try
 
 

@@ -63,6 +63,11 @@ def read_run(state: State, conn: sa.Connection, run_id: int) -> Run:
     return run
 
 
+def read_runs(state: State, conn: sa.Connection, run_ids: Collection[int]) -> list[Run]:
+    runs = state.table(RUNS)
+    return _read(state, conn, runs.c.id.in_(run_ids), runs.c.id, len(run_ids))
+
+
 def newest_runs(state: State, conn: sa.Connection, *, job: str | None, limit: int) -> list[Run]:
     runs = state.table(RUNS)
     return _read(state, conn, of_our_jobs(state, conn, runs, job), runs.c.id, limit)
@@ -158,14 +163,34 @@ def advance_run(
 def end_run(state: State, conn: sa.Connection, run: Run, result: RunResult, *, retry_after: float) -> None:
     retry_at = state.database.clock + round(retry_after * 1000)
     _update(state, conn, [run.id], retry_at=retry_at, **_ending(result))
-    rows_failed, is_final = result.report.rows_failed, result.error is not None and result.error.is_final
-    if (rows_failed, is_final) != (run.result.report.rows_failed, run.is_final):
-        change_facts(state, conn, run.id, lambda facts: replace(facts, rows_failed=rows_failed, is_final=is_final))
+    report, is_final = result.report, result.error is not None and result.error.is_final
+
+    def ended(facts: RunFacts) -> RunFacts:
+        steps = (report.last_step,) if report.last_step else facts.steps
+        return replace(facts, rows_failed=report.rows_failed, is_final=is_final, output=report.last_output, steps=steps)
+
+    before = run.result.report
+    if report.last_step or (report.rows_failed, is_final) != (before.rows_failed, run.is_final):
+        change_facts(state, conn, run.id, ended)
 
 
-def add_ended_run(state: State, conn: sa.Connection, result: RunResult) -> None:
+def add_command_run(state: State, conn: sa.Connection, result: RunResult) -> int:
+    """For a command that has no lease. While it runs, `retry_at` holds the time until which it counts as alive."""
     start = {"scheduled_at": result.scheduled_at, "started_at": result.started_at, "instance": result.instance}
-    state.insert(conn, state.table(RUNS), job=result.job, tries=1, **start, **_ending(result))
+    return int(state.insert(conn, state.table(RUNS), job=result.job, tries=1, status="running", **start))
+
+
+def keep_alive(state: State, conn: sa.Connection, run_ids: Collection[int], seconds: int) -> None:
+    _update(state, conn, run_ids, retry_at=state.database.clock + seconds * 1000)
+
+
+def end_command_run(state: State, conn: sa.Connection, run_id: int, result: RunResult) -> bool:
+    """False if the row has been pruned meanwhile."""
+    runs = state.table(RUNS)
+    is_there = bool(conn.execute(runs.update().where(runs.c.id == run_id).values(_ending(result))).rowcount)
+    if is_there and result.report.last_output:
+        change_facts(state, conn, run_id, lambda facts: replace(facts, output=result.report.last_output))
+    return is_there
 
 
 def delete_old_runs(state: State, conn: sa.Connection, job: str, limit: int) -> set[int]:
@@ -224,7 +249,7 @@ def _run_of(row: sa.RowMapping) -> Run:
         counts=replace(facts.counts, rows_affected=row["rows_affected"]),
         outcomes=facts.outcomes,
         steps=facts.steps,
-        report=Report(rows_locked=row["rows_locked"], rows_failed=facts.rows_failed),
+        report=Report(rows_locked=row["rows_locked"], rows_failed=facts.rows_failed, last_output=facts.output),
         error=Failure(row["error_code"], row["error_message"], is_final=facts.is_final) if row["error_code"] else None,
     )
     return Run(

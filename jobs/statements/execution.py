@@ -24,7 +24,7 @@ from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
 from jobs.state.position import Position
 from jobs.statements import vetting
-from jobs.statements.batching import Batched
+from jobs.statements.batchable import Batched
 from jobs.statements.plan import PlannedBlock
 from jobs.sweep.loop import cursor_on, sweep
 from jobs.sweep.throttle import Throttle, Throttles

@@ -13,7 +13,7 @@ from jobs.result import Finding, Report, RunResult
 from jobs.run.context import RunContext
 from jobs.run.job import DatabaseJob
 from jobs.state.position import START
-from jobs.statements.batching import Batched, assumed
+from jobs.statements.batchable import Batched, assumed
 from jobs.statements.execution import Execution, refuse_if_in_doubt
 from jobs.statements.plan import PlannedBlock, Planner
 from jobs.statements.text import DROP_THE_LIMIT, Whole

@@ -13,7 +13,7 @@ from jobs.db.footprint import Footprint, Tracer
 from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, MappingError, ReadOnly, Unreachable
 from jobs.state.position import START, Position
 from jobs.statements import effects, vetting
-from jobs.statements.batching import Batched, choose_way
+from jobs.statements.batchable import Batched, choose_way
 from jobs.statements.text import Parts, Whole, judge
 
 _IN_A_SCRIPT = Whole(

@@ -1,4 +1,4 @@
-"""The first half of the judgement on batches: what a statement's text shows. batching.py then asks the database.
+"""The first half of the judgement on batches: what a statement's text shows. batchable.py then asks the database.
 
 sqlglot's syntax tree is only consulted. SQL that is generated from the tree differs from what the user wrote.
 """

@@ -32,7 +32,7 @@ def check(session: Session) -> int:
     findings = [
         *found.findings,
         *_notification_findings(loaded.settings),
-        *(_schedule_finding(job, Times(session.zone, now)) for job in jobs),
+        *(_schedule_finding(job, jobs, Times(session.zone, now)) for job in jobs),
     ]
     worst = max((each.error for each in findings if each.error), key=lambda error: error.exit_status, default=None)
     data = {
@@ -53,11 +53,17 @@ def _notification_findings(settings: Settings) -> Iterator[Finding]:
         yield Finding("error", "notify", str(error), error)
 
 
-def _schedule_finding(job: Job, times: Times) -> Finding:
+def _schedule_finding(job: Job, jobs: Sequence[Job], times: Times) -> Finding:
     text = f"{job.name}: {job.schedule.text}"
     if moment := job.schedule.next_after(times.now):
         text += f" ({job.schedule.zone}), next {times.in_sentence(moment)}"
-    return Finding("ok", "schedule", text)
+    return Finding("ok", "schedule", "; ".join([text, *_options_and_followers(job, jobs)]))
+
+
+def _options_and_followers(job: Job, jobs: Sequence[Job]) -> Iterator[str]:
+    yield from (f"{name}: {value}" for name, value in job.options.as_written().items())
+    if followers := [other.name for other in jobs if other.schedule.after == job.name]:
+        yield f"followed by {', '.join(followers)}"
 
 
 def _check_text(findings: Sequence[Finding], guess: Guess | None) -> Iterator[Block]:
@@ -120,9 +126,12 @@ def schedule(session: Session, start: str | None, count: int) -> None:
 
     def text() -> Iterator[Block]:
         for job in jobs:
-            yield f"{job.name}: {job.schedule.text} ({job.schedule.zone})"
+            zone = "" if job.schedule.after else f" ({job.schedule.zone})"
+            yield "; ".join([f"{job.name}: {job.schedule.text}{zone}", *_options_and_followers(job, jobs)])
             for time in coming[job.name]:
                 exact = f"  {time.astimezone(session.zone):%a} {session.time(time)}"
                 yield joined("  ", exact, styled(relative(time, now), FAINT) if has_screen() else None)
 
-    session.show({"jobs": coming}, text())
+    options = {job.name: job.options.as_written() for job in jobs}
+    after = {job.name: job.schedule.after for job in jobs if job.schedule.after}
+    session.show({"jobs": coming, "options": options, "after": after}, text())

@@ -1,7 +1,8 @@
 """history."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from rich.text import Text
@@ -45,11 +46,11 @@ def folded_history(newest_runs: Callable[[int], Sequence[RunResult]], limit: int
 
 
 def fold(newest_first: Sequence[RunResult]) -> list[Fold]:
-    """Between two runs that did something or failed, each job's uneventful runs become one line."""
+    """Between two runs that changed something or failed, each job's uneventful runs become one line."""
     folds: list[Fold] = []
     open_folds: dict[str, Fold] = {}
     for run in newest_first:
-        if run.status != "success" or run.counts != Counts():
+        if run.status != "success" or replace(run.counts, held=Counter(), urls_unparsed=0) != Counts():
             open_folds.clear()
             folds.append(Fold(run))
         elif into := open_folds.get(run.job):
@@ -122,3 +123,4 @@ def _notes(fold: Fold, times: Times) -> Iterator[Text]:
     yield from step_lines(run)
     if run.error:
         yield styled(run.error.message)
+        yield from (styled(f"| {line.expandtabs()}", FAINT) for line in run.report.last_output)

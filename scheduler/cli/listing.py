@@ -146,8 +146,13 @@ def _as_csv(session: Session, row_type: type[Row], rows: Iterator[Row]) -> Itera
     is_shown = has_screen()
     for cells in _as_texts(session, row_type, rows):
         line = io.StringIO()
-        csv.writer(line).writerow(_not_a_formula(printable(cell) if is_shown else cell) for cell in cells)
+        csv.writer(line).writerow(_not_a_formula(printable(cell) if is_shown else _inert(cell)) for cell in cells)
         yield line.getvalue()
+
+
+def _inert(cell: str) -> str:
+    """A file may yet be shown on a terminal. Tabs and line ends do no harm there, and CSV can hold them."""
+    return "".join(part if part in ("\t", "\n") else printable(part) for part in re.split("([\t\n])", cell))
 
 
 def _not_a_formula(cell: str) -> str:

@@ -3,6 +3,7 @@
 from config.errors import RecrawlError, SettingsError
 from scheduler.cli.session import Session
 from scheduler.notify import messages
+from scheduler.notify.heartbeat import ping
 from scheduler.notify.receivers import read_receivers
 
 
@@ -12,14 +13,17 @@ class NotSent(RecrawlError):
 
 def notify(session: Session) -> None:
     settings = session.load(needs_database=False).settings
-    if not (receivers := read_receivers(settings)):
+    receivers = read_receivers(settings)
+    if not (receivers or settings.heartbeat()):
         raise SettingsError(
             "RECRAWL_NOTIFY_URL: it is not set. Set it to an Apprise URL; docs/notifications.md has examples."
         )
     message = messages.trial(messages.Origin.of(settings))
-    failures = {receiver.name: receiver.send(message) for receiver in receivers}
+    failures = {each.name: failure.reason if (failure := each.send(message)) else None for each in receivers}
+    if settings.heartbeat():
+        failures["the heartbeat's URL"] = ping(settings)
     sent = [name for name, reason in failures.items() if not reason]
-    if len(sent) < len(receivers):
+    if len(sent) < len(failures):
         problems = [f"Not sent to {name}: {reason}. Check its URL." for name, reason in failures.items() if reason]
         raise NotSent("\n".join(problems) + (f" It was sent to {' and '.join(sent)}." if sent else ""))
     session.show({"sent": sent}, [f"Sent a test message to {name}." for name in sent])

@@ -14,7 +14,7 @@ from config.errors import UsageError
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import BUILT_IN_NAMES, find_job
-from jobs.commands.history import CommandHistory
+from jobs.commands.history import CommandHistory, recording
 from jobs.commands.job import CommandJob
 from jobs.errors import Interrupted
 from jobs.queue.tables.hosts import Host
@@ -87,6 +87,8 @@ def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_as
     config = session.load(needs_database=name in BUILT_IN_NAMES, own_signals=True)
     interruption = _Interruption()
     is_command = any(command.name == name for command in config.crontab.commands)
+    if is_command and dry_run:
+        raise UsageError(f"A command has no dry run. `recrawl schedule` shows when {name} runs.")
     if is_command or not config.settings.has_database:
         connected = Connected(config, session.open(config), drift=[])
     else:
@@ -97,7 +99,7 @@ def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_as
     # A person reads the summary, so a log line would say the result twice.
     is_watched = is_terminal(sys.stderr) and not session.logs_json
     if isinstance(job, CommandJob):
-        result = _run_command(assembly, job, interruption.stop, dry_run=dry_run, is_watched=is_watched)
+        result = _run_command(assembly, job, interruption.stop, is_watched=is_watched)
     else:
         assert isinstance(job, DatabaseJob)
         if connected.drift and may_ask and not dry_run and _can_ask(session):
@@ -133,18 +135,19 @@ def _run_in_database(
         assembly.store.for_writing()
     with ExitStack() as stack:
         listener: Listener = RunLog()
-        if is_watched:
+        if is_watched and job.is_command:
+            listener = Listener()
+        elif is_watched:
             listener = stack.enter_context(progress_bar(job.name, None if host else job.rows_to_do()))
         runner = assembly.runner(Listeners(listener), stop)
         return (runner.dry_run if dry_run else runner.run_now)(job, only_host=host and str(host))
 
 
-def _run_command(
-    assembly: Assembly, job: CommandJob, stop: threading.Event, *, dry_run: bool, is_watched: bool
-) -> RunResult:
-    if dry_run:
-        raise UsageError(f"A command has no dry run. `recrawl schedule` shows when {job.name} runs.")
-    result = job.run(stop=stop, listener=Listener() if is_watched else RunLog(), is_manual=True)
-    if assembly.settings.has_database:
-        CommandHistory(assembly.store, assembly.settings.history_limit).record(result)
-    return result
+def _run_command(assembly: Assembly, job: CommandJob, stop: threading.Event, *, is_watched: bool) -> RunResult:
+    with ExitStack() as stack:
+        listeners = [Listener() if is_watched else RunLog()]
+        if assembly.settings.has_database:
+            listeners.append(
+                stack.enter_context(recording(CommandHistory(assembly.store, assembly.settings.history_limit)))
+            )
+        return job.run(stop=stop, listener=Listeners(*listeners), is_manual=True)

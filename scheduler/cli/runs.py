@@ -30,6 +30,7 @@ def run_json(result: RunResult) -> Json:
         "urls_unparsed": result.counts.urls_unparsed,
         "cooldowns_expired": result.counts.cooldowns_expired,
         "steps": [vars(step) for step in result.steps],
+        "output": "\n".join(result.report.last_output),
         "scheduled_at": result.scheduled_at,
         "started_at": result.started_at,
         "finished_at": result.finished_at,

@@ -170,4 +170,5 @@ def _remarks(found: Status, times: Times) -> Iterator[Text]:
             end = times.in_sentence(job.paused_until) if job.paused_until else f"`recrawl resume {job.name}`"
             yield styled(f"{job.name} is paused until {end}.", WARNING)
     for problem in found.problems:
-        yield joined(" ", styled(f"{problem.job} is {problem.kind}.", ERROR), problem.message)
+        opening = "The daemons are in conflict." if problem.kind == "conflict" else f"{problem.job} is {problem.kind}."
+        yield joined(" ", styled(opening, ERROR), problem.message)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import structlog
 
-from config.errors import RecrawlError
+from config.errors import RecrawlError, SettingsError
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.errors import Denied, MappingError, ReadOnly
@@ -24,6 +24,7 @@ from jobs.run.listener import Listener
 from jobs.state.checkpoint import retry_delay
 from jobs.state.job_states import register, tolerated_skew
 from jobs.state.runs import newest_runs
+from scheduler.daemon.proven_settings import ProvenSettings
 from scheduler.daemon.timetable import POLL_SECONDS, Task
 
 log = structlog.get_logger()
@@ -82,8 +83,14 @@ def preflight(jobs: Sequence[DatabaseJob]) -> None:
 
 class DatabaseJobs:
     def __init__(
-        self, assembly: Assembly, listener: Listener, stop: threading.Event, is_prepared: threading.Event
+        self,
+        assembly: Assembly,
+        listener: Listener,
+        stop: threading.Event,
+        is_prepared: threading.Event,
+        proven: ProvenSettings,
     ) -> None:
+        self._proven = proven
         self._assembly, self._listener, self._stop, self._is_prepared = assembly, listener, stop, is_prepared
         self._runner = assembly.runner(listener, stop)
         self.has_tried = threading.Event()  # to prepare, with whatever result
@@ -98,7 +105,7 @@ class DatabaseJobs:
         return str(error) if error else None
 
     def prepare(self, jobs: Sequence[DatabaseJob], then: Callable[[], None]) -> float | None:
-        """A task that repeats until the database has answered. Wrong settings stop the daemon."""
+        """A task that repeats until the database has answered. Settings that have never worked stop the daemon."""
         if self._is_prepared.is_set():
             return None
         try:
@@ -107,8 +114,10 @@ class DatabaseJobs:
             self._assembly.store.for_writing()
             for job in jobs:
                 self._owed_since(job, self._started_at)
+            if any(job.schedule.after for job in jobs):  # before any success that they would miss
+                self._runner.announce()
         except RecrawlError as error:
-            if error.exit_status != 2:
+            if error.exit_status != 2 or (self._proven.have_worked and not isinstance(error, SettingsError)):
                 return self._outage.failed(_PREPARING, error)
             self.fatal = error
             self._stop.set()
@@ -116,6 +125,7 @@ class DatabaseJobs:
         finally:
             self.has_tried.set()
         self._outage.clear(_PREPARING)
+        self._proven.note_that_they_work()
         log.info("database ready", database=str(self._assembly.database.url), state=self._assembly.store.is_enabled)
         self._is_prepared.set()
         then()
@@ -136,14 +146,14 @@ class DatabaseJobs:
         self._outage.clear(job)
 
     def _preflight_at_start(self, job: DatabaseJob) -> None:
-        """A job that is refused stops the daemon, unless it is an SQL job whose statement has run before.
+        """A job that is refused stops the daemon, unless it has run before as it is.
 
         Then the database has changed since, which is no reason to stop the other jobs.
         """
         try:
             preflight([job])
         except (MappingError, Denied) as error:
-            if not self._has_run_unedited(job):
+            if not (self._proven.have_worked or self._has_run_unedited(job)):
                 raise
             log.error("job cannot run", job=job.name, error=str(error), action="going on with the other jobs")
 

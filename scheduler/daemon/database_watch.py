@@ -37,6 +37,7 @@ class DatabaseWatch(Listener):
         self.registration = Registration(job_list, assembly.store)
         self._recorded_as_failing: Collection[str] = frozenset()
         self._paused: set[str] = set()
+        self._running: set[str] = set()
         self._was_read = False
 
     def start(self) -> None:
@@ -47,6 +48,9 @@ class DatabaseWatch(Listener):
         self._timetable.begin(Task(name=_RECORD_DAEMON, work=self._record_daemon))
         if self._job_list.config.settings.metrics_address:  # nothing else shows the counts
             self._timetable.begin(Task(name=_COUNT_URLS, work=self.queue_counter.count))
+        self._timetable.wake(_READ_STATE)
+
+    def read_again(self) -> None:
         self._timetable.wake(_READ_STATE)
 
     def finished(self, result: RunResult, added: Counts) -> None:
@@ -73,11 +77,13 @@ class DatabaseWatch(Listener):
         """One reading serves them all, so an idle job need not poll. They also report a database that has failed."""
         now, stored = utc_now(), self.monitor.overview.jobs
         paused = {name for name, state in stored.items() if state.is_paused(now)}
+        running = set(self.monitor.overview.running)
         for job in jobs:
             is_behind = is_read and bool(stored.get(job.name, JobState()).overdue(job.schedule, now))
-            if is_behind or job.name in self._paused - paused or (self._was_read and not is_read):
+            may_be_orphaned = job.schedule.after and job.name in self._running - running
+            if is_behind or may_be_orphaned or job.name in self._paused - paused or (self._was_read and not is_read):
                 self._timetable.wake(job.name)
-        self._paused, self._was_read = paused, is_read
+        self._paused, self._running, self._was_read = paused, running, is_read
 
     def _record_daemon(self) -> float:
         before, self._recorded_as_failing = self._recorded_as_failing, self._failing_commands()

@@ -7,6 +7,7 @@ from config.settings import Settings
 from config.times import utc_now
 from jobs.state.store import StateStore
 from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
+from scheduler.notify.flapping import Flapping
 from scheduler.notify.heartbeat import Heartbeat
 from scheduler.notify.messages import Origin
 from scheduler.notify.notice_book import NoticeBook
@@ -14,7 +15,7 @@ from scheduler.notify.notifier import Notifier
 from scheduler.notify.outbox import Outbox
 from scheduler.notify.situation import DATABASE, Situation, Trouble, assess
 
-SEND = "send notifications"
+_SEND = "send notifications"
 _LOOK, _HEARTBEAT = "look for trouble", "send heartbeat"
 
 
@@ -32,10 +33,13 @@ class Reporting:
         self._has_database = settings.has_database
         self._tasks: list[Task] = []
         self._notifier: Notifier | None = None
+        self._outbox: Outbox | None = None
+        self._flapping = Flapping()
         if settings.notify_url or settings.notify_url_file:
-            outbox, book = Outbox(settings, partial(timetable.wake, SEND)), NoticeBook(store.for_writing)
+            outbox, book = Outbox(settings, partial(timetable.wake, _SEND)), NoticeBook(store.for_writing)
+            self._outbox = outbox
             self._notifier = Notifier(book, outbox, Origin.of(settings), partial(timetable.wake, _LOOK))
-            self._tasks.append(Task(name=SEND, work=outbox.deliver, is_watched=False))
+            self._tasks.append(Task(name=_SEND, work=outbox.deliver))
             self._tasks.append(Task(name=_LOOK, work=partial(self._look, self._notifier)))
         if settings.heartbeat_url or settings.heartbeat_url_file:
             heartbeat = Heartbeat(settings, self._is_all_well)
@@ -45,15 +49,21 @@ class Reporting:
         for task in self._tasks:
             self._timetable.begin(task)
 
+    def wait_for_sends(self, seconds: float) -> None:
+        if self._outbox:
+            self._outbox.wait(seconds)
+
     def finish(self) -> None:
         if self._notifier:
             self._notifier.finish()
 
     def _look(self, notifier: Notifier) -> float:
-        notifier.look(self._observe())
+        situation, now = self._observe(), utc_now()
+        notifier.look(situation, self._flapping.steadied(assess(situation, now), now), now)
         return POLL_SECONDS
 
     def _is_all_well(self) -> bool:
-        findings = assess(self._observe(), utc_now())
+        now = utc_now()
+        findings = self._flapping.steadied(assess(self._observe(), now), now)
         is_known = DATABASE in findings or not self._has_database
         return is_known and self._is_alive() and not any(isinstance(each, Trouble) for each in findings.values())

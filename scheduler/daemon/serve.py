@@ -1,6 +1,7 @@
 """Puts the daemon's parts together, starts them, and stops them."""
 
 import signal
+import socket
 import threading
 import time
 from contextlib import suppress
@@ -12,11 +13,13 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from config.errors import RecrawlError
 from config.loading import Config
+from config.settings import Settings
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import database_jobs
 from jobs.commands.history import CommandHistory
-from jobs.commands.job import KILL_AFTER, CommandJob
+from jobs.commands.job import CommandJob
+from jobs.commands.shell import KILL_AFTER
 from jobs.errors import DatabaseError
 from jobs.run.job import DatabaseJob
 from jobs.run.listener import Listener, Listeners
@@ -28,6 +31,7 @@ from scheduler.daemon.command_jobs import CommandJobs, CommandRecorder
 from scheduler.daemon.database_jobs import DatabaseJobs
 from scheduler.daemon.database_watch import DatabaseWatch
 from scheduler.daemon.job_list import JobList
+from scheduler.daemon.proven_settings import ProvenSettings
 from scheduler.daemon.self_check import SelfCheck, notify_systemd, tick_seconds
 from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
 from scheduler.notify.situation import Situation
@@ -66,7 +70,8 @@ class Daemon:
             CommandHistory(assembly.store, settings.history_limit),
             job_list,
             is_prepared,
-            lambda: timetable.wake(_RECORD),
+            wake=lambda after: timetable.wake(_RECORD, after=after),
+            on_recorded=watch.read_again if watch else lambda: None,
         )
         self._reporting = reporting.Reporting(
             settings, assembly.store, timetable, self._situation, self._self_check.is_alive
@@ -74,7 +79,7 @@ class Daemon:
 
         self._registry = CollectorRegistry()
         self._counters = Counters(self._registry)
-        self._registry.register(Gauges(self._readings, own_runs))
+        self._registry.register(Gauges(self._readings, own_runs, queue=_queue_label(settings)))
         ProcessCollector(registry=self._registry)
 
         # In this order, a run that the log shows is already in the metrics.
@@ -82,8 +87,10 @@ class Daemon:
         if watch:
             listeners += [self._recorder, watch]
         listener = Listeners(*listeners)
-        self._database_jobs = DatabaseJobs(assembly, listener, self.stop, is_prepared)
-        self._commands = CommandJobs(listener, watch.monitor.is_paused if watch else lambda _: False, self.stop)
+        self._database_jobs = DatabaseJobs(assembly, listener, self.stop, is_prepared, ProvenSettings(config))
+        self._commands = CommandJobs(
+            listener, own_runs, watch.monitor.is_paused if watch else lambda _: False, self.stop
+        )
 
     def serve(self) -> None:
         self._start()
@@ -224,10 +231,11 @@ class Daemon:
         if not self._timetable.wait_for(jobs, left(_STOP_WITHIN)):
             log.warning("stopped", detail="The database did not answer in time. It rolls back an unfinished batch.")
             return
-        self._timetable.wait_for({reporting.SEND}, left(_SEND_WITHIN))
+        self._reporting.wait_for_sends(left(_SEND_WITHIN))
         last_writes = threading.Thread(target=self._write_last_records, name="last records", daemon=True)
-        last_writes.start()
-        last_writes.join(left(_STOP_WITHIN))
+        with suppress(RuntimeError):  # no thread could be started, and our rows then run out by themselves
+            last_writes.start()
+            last_writes.join(left(_STOP_WITHIN))
         log.info("stopped")
 
     def _write_last_records(self) -> None:
@@ -237,3 +245,11 @@ class Daemon:
             if self._watch:
                 self._watch.registration.record_stop()
         self._assembly.close()
+
+
+def _queue_label(settings: Settings) -> str:
+    """What tells this queue from others, and is the same for its replicas. Without a database there are none."""
+    if not settings.has_database:
+        return f"{socket.gethostname()}:{settings.crontab}"
+    url = settings.connection()
+    return "/".join(filter(None, (url.host, url.database, settings.urls_table)))

@@ -1,6 +1,7 @@
 """Fetches RECRAWL_HEARTBEAT_URL while all is well. The service behind it raises the alarm when that stops."""
 
 import base64
+import re
 import string
 import time
 import urllib.request
@@ -12,7 +13,7 @@ import structlog
 
 from config.errors import SettingsError
 from config.settings import NotifySettings
-from scheduler.notify.sending import attempt
+from scheduler.notify.sending import NotSent, attempt
 
 log = structlog.get_logger()
 
@@ -20,12 +21,12 @@ _EVERY = 60  # seconds
 _AFTER_A_FAILURE = 15
 _WHILE_UNWELL = 2
 _TIMEOUT = 10
+_REFUSAL_AS_SUCCESS = re.compile(rb"OK \((not found|rate limited)\)")  # as Healthchecks answers, with the status 200
 
 
 class Heartbeat:
     def __init__(self, settings: NotifySettings, is_all_well: Callable[[], bool]) -> None:
         self._settings, self._is_all_well = settings, is_all_well
-        self._agent = f"recrawl/{version('recrawl')}"
         self._failure: str | None = None
 
     def beat(self) -> float:
@@ -33,7 +34,7 @@ class Heartbeat:
         if not self._is_all_well():
             return _WHILE_UNWELL
         began = time.monotonic()
-        failure = attempt(self._fetch)
+        failure = ping(self._settings)
         if failure and failure != self._failure:
             log.warning("heartbeat not sent", error=failure, action="retrying")
         elif self._failure and not failure:
@@ -41,17 +42,28 @@ class Heartbeat:
         self._failure = failure
         return _AFTER_A_FAILURE if failure else max(0, began + _EVERY - time.monotonic())
 
-    def _fetch(self) -> str | None:
-        try:
-            url = urlsplit(self._settings.heartbeat() or "")
-        except SettingsError as error:
-            return str(error)
-        login, _, host = url.netloc.rpartition("@")
-        path, query = (quote(part, safe=string.punctuation) for part in (url.path, url.query))
-        request = urllib.request.Request(url._replace(netloc=host, path=path, query=query).geturl())
-        request.add_header("User-Agent", self._agent)
-        if login:
-            pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
-            request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair.encode()).decode()}")
-        with urllib.request.urlopen(request, timeout=_TIMEOUT):
-            return None
+
+def ping(settings: NotifySettings) -> str | None:
+    """Returns why the service did not take it, or None if it did."""
+    failure = attempt(lambda: _fetch(settings))
+    return failure.reason if failure else None
+
+
+def _fetch(settings: NotifySettings) -> NotSent | None:
+    try:
+        url = urlsplit(settings.heartbeat() or "")
+    except SettingsError as error:
+        return NotSent(str(error))
+    login, _, host = url.netloc.rpartition("@")
+    path, query = (quote(part, safe=string.punctuation) for part in (url.path, url.query))
+    request = urllib.request.Request(url._replace(netloc=host, path=path, query=query).geturl())
+    request.add_header("User-Agent", f"recrawl/{version('recrawl')}")
+    if login:
+        pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair.encode()).decode()}")
+    with urllib.request.urlopen(request, timeout=_TIMEOUT) as reply:
+        if urlsplit(reply.url).path.rstrip("/") != path.rstrip("/"):
+            return NotSent("it was redirected to another page, perhaps to log in")
+        if refusal := _REFUSAL_AS_SUCCESS.match(reply.read(100)):
+            return NotSent(f"it answered `{refusal[0].decode()}`, so the ping did not count")
+    return None

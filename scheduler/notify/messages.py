@@ -6,26 +6,40 @@ from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from typing import Literal
 
-from config.errors import mask_credentials
 from config.settings import Settings
 from config.times import format_instant
+from jobs.run.settings_drift import THE_DAEMONS
 from jobs.state.leases import instance_name
 from jobs.state.notices import Notice
 from scheduler.notify.situation import DATABASE, AllClear, Trouble
 from scheduler.observe.logs import printable
 
-_LONGEST_LINE = 300  # characters of a line of output
 _MOST_IN_A_DIGEST = 30
-_STATES = {"failing": "failing", "overdue": "overdue", "stalled": "stalled", "down": "unavailable"}
-# Chat services act on these even in plain text. A zero-width space after the first character makes them inert.
-_MENTION = re.compile(r"(@(?=(?:everyone|here|channel|all|room)\b)|<(?=[@!#]))", re.IGNORECASE)
+_SHORTEST_BODY = 80  # characters
+_STATES = {"failing": "is {}failing", "overdue": "is {}overdue", "stalled": "is {}stalled"}
+_STATES |= {"down": "is {}unavailable", "conflict": "are {}in conflict"}
+# Chat services act on mentions, links and pictures even in plain text. A zero-width space after these makes them inert.
+_MARKUP = re.compile(
+    r"((?<![A-Za-z0-9*])@(?=\w)|@(?=(?:everyone|here|channel)\b)|<(?=[@!#]|https?:)|\](?=[(\[:]))", re.I
+)
 
 
 @dataclass(frozen=True)
 class Message:
     title: str
-    body: str
+    lines: Sequence[str]
     tone: Literal["failure", "success", "info"]  # Apprise's word, which chooses a colour or an icon
+    output: Sequence[str] = ()  # a command's last lines
+
+    def cut_to(self, length: int) -> str:
+        """Its body. The output loses its first lines, and then the text and the output's last line lose their ends."""
+        length, text = max(length, _SHORTEST_BODY), "\n".join(self.lines)
+        for first in range(len(self.output)):
+            output = "\n".join(f"    {line}" for line in self.output[first:])
+            if len(body := f"{text}\n\nIts last lines of output:\n{output}") <= length:
+                return body
+        last_line = f"\n    {self.output[-1]}"[: length // 2] if self.output else ""
+        return text[: length - len(last_line)] + last_line
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,17 +64,17 @@ class Origin:
 
 
 def about(subject: str, finding: Trouble | AllClear, notice: Notice, origin: Origin) -> Message:
-    what, job = (subject, []) if subject == DATABASE else (f"job {subject}", [f"Job: {subject}"])
+    is_job = subject not in (DATABASE, THE_DAEMONS)
+    what, job = (f"job {subject}", [f"Job: {subject}"]) if is_job else (subject, [])
     began = f"Began: {origin.time(notice.since)}"
     if isinstance(finding, AllClear):
-        state = "has been paused" if finding.is_paused else "works again"
+        state = "agree again" if subject == THE_DAEMONS else "has been paused" if finding.is_paused else "works again"
+        state = "has been edited or removed" if finding.is_gone else state
         lines = [f"The trouble is over: {what} {state}.", "", *job, *origin.lines(), began]
         return _message(origin, f"{what} {state}", [*lines, f"Ended: {origin.time(notice.told_at)}"], "success")
     lines = [*finding.message.splitlines(), "", *job, *origin.lines(finding.instance), began]
-    if finding.last_output:
-        lines += ["", "Its last lines of output:", *(f"    {_shortened(line)}" for line in finding.last_output)]
-    still = "still " if notice.kind == "reminder" else ""
-    return _message(origin, f"{what} is {still}{_STATES[finding.kind]}", lines, "failure")
+    state = _STATES[finding.kind].format("still " if notice.kind == "reminder" else "")
+    return _message(origin, f"{what} {state}", lines, "failure", finding.last_output)
 
 
 def digest(messages: Sequence[Message], origin: Origin) -> Message:
@@ -68,10 +82,10 @@ def digest(messages: Sequence[Message], origin: Origin) -> Message:
     lines = [message.title for message in messages[:_MOST_IN_A_DIGEST]]
     if more := len(messages) - len(lines):
         lines.append(f"There are {more} more.")
-    lines += ["", "Run `recrawl status` to see them all. This is the first in full:", ""]
+    lines += ["", "Run `recrawl status` to see them all. This is the first in full:", "", *messages[0].lines]
     is_bad = any(message.tone == "failure" for message in messages)
-    lines += messages[0].body.split("\n")
-    return _message(origin, f"news of {len(messages)} jobs", lines, "failure" if is_bad else "success")
+    title = f"news of {len(messages)} jobs"
+    return _message(origin, title, lines, "failure" if is_bad else "success", messages[0].output)
 
 
 def trial(origin: Origin) -> Message:
@@ -79,14 +93,17 @@ def trial(origin: Origin) -> Message:
     return _message(origin, "a test message", lines + origin.lines(), "info")
 
 
-def _message(origin: Origin, title: str, lines: Sequence[str], tone: Literal["failure", "success", "info"]) -> Message:
-    return Message(_inert(f"recrawl ({origin.queue}): {title}"), "\n".join(map(_inert, lines)), tone)
-
-
-def _shortened(line: str) -> str:
-    line = mask_credentials(line.expandtabs())  # before the cut, which might take the `@` that marks a password
-    return line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
+def _message(
+    origin: Origin,
+    title: str,
+    lines: Sequence[str],
+    tone: Literal["failure", "success", "info"],
+    output: Sequence[str] = (),
+) -> Message:
+    return Message(
+        _inert(f"recrawl ({origin.queue}): {title}"), list(map(_inert, lines)), tone, list(map(_inert, output))
+    )
 
 
 def _inert(line: str) -> str:
-    return _MENTION.sub("\\1\u200b", printable(line.replace("\u200b", "")))
+    return _MARKUP.sub("\\1\u200b", printable(line.replace("\u200b", "").expandtabs()))

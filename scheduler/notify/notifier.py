@@ -9,13 +9,12 @@ from datetime import datetime
 import structlog
 
 from config.errors import RecrawlError
-from config.times import utc_now
 from jobs.state.notices import Notice
 from scheduler.notify import messages, rules
 from scheduler.notify.messages import Message, Origin
 from scheduler.notify.notice_book import NoticeBook
 from scheduler.notify.outbox import Outbox
-from scheduler.notify.situation import DATABASE, AllClear, Situation, Trouble, assess
+from scheduler.notify.situation import DATABASE, AllClear, Situation, Trouble, gone_jobs
 
 log = structlog.get_logger()
 
@@ -39,14 +38,13 @@ class Notifier:
         self._read_again_at = 0.0
         self._looking = threading.Lock()
 
-    def look(self, situation: Situation) -> None:
+    def look(self, situation: Situation, findings: dict[str, Trouble | AllClear], now: datetime) -> None:
         with self._looking:
-            now = utc_now()
-            findings = assess(situation, now)
             if self._has_nothing_to_do(findings):
                 self._seen_since = {}
                 return
             senders = self._synchronise(now) if situation.is_shared else None
+            findings = findings | dict.fromkeys(gone_jobs(situation, self._book.notices), AllClear(is_gone=True))
             before, self._seen_since = self._seen_since, rules.first_seen(self._seen_since, findings, now)
             for subject in self._seen_since.keys() - before.keys():
                 log.debug("trouble seen", subject=subject)

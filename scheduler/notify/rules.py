@@ -42,7 +42,7 @@ def due(
         if last.kind == "over":
             return "over" if is_lost else None
         has_worked = finding.worked_at is not None and finding.worked_at >= last.since
-        return "over" if has_worked or finding.is_paused else None
+        return "over" if has_worked or finding.is_paused or finding.is_gone else None
     if not finding.is_ours_to_tell:
         return None
     if last is None or last.kind == "over":

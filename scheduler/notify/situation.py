@@ -1,6 +1,6 @@
 """What one daemon knows at one moment, and what that says about each job and about the database."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
@@ -9,6 +9,7 @@ from jobs.result import RunResult
 from jobs.run.health import Problem, find_problems
 from jobs.run.job import DatabaseJob, Job
 from jobs.run.overview import Overview
+from jobs.run.settings_drift import THE_DAEMONS, find_conflict
 from jobs.state.job_states import JobState
 
 DATABASE = "the database"  # as a subject, beside the jobs' names, which have no spaces
@@ -27,13 +28,14 @@ class Situation:
 
 @dataclass(frozen=True, kw_only=True)
 class Trouble:
-    kind: Literal["failing", "overdue", "stalled", "down"]
+    kind: Literal["failing", "overdue", "stalled", "conflict", "down"]
     message: str  # the cause and the remedy
     instance: str | None = None
     last_output: tuple[str, ...] = ()
     failed_at: datetime | None = None
     is_being_retried: bool = False
     is_ours_to_tell: bool = True
+    is_final: bool = False  # a run has failed for good, as a line does under cron
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,7 @@ class AllClear:
 
     worked_at: datetime | None = None
     is_paused: bool = False
+    is_gone: bool = False  # there is no job of that name any longer
 
 
 def assess(situation: Situation, now: datetime) -> dict[str, Trouble | AllClear]:
@@ -59,6 +62,8 @@ def assess(situation: Situation, now: datetime) -> dict[str, Trouble | AllClear]
         findings[DATABASE] = Trouble(kind="down", message=situation.database_trouble)
     elif situation.is_shared:
         findings[DATABASE] = AllClear(worked_at=now)
+        conflict = find_conflict(overview.daemons)
+        findings[THE_DAEMONS] = Trouble(kind="conflict", message=conflict) if conflict else AllClear(worked_at=now)
     for job in jobs:
         if problem := problems.get(job.name):
             findings[job.name] = _trouble(job, problem, situation)
@@ -69,8 +74,15 @@ def assess(situation: Situation, now: datetime) -> dict[str, Trouble | AllClear]
     return findings
 
 
+def gone_jobs(situation: Situation, subjects: Iterable[str]) -> set[str]:
+    """Those of `subjects` that are jobs which this daemon does not run, and which no other seems to."""
+    overview = situation.overview
+    known = {DATABASE, THE_DAEMONS, *(job.name for job in situation.jobs), *overview.footprints}
+    return set(subjects).difference(known, *(daemon.failing_commands for daemon in overview.daemons))
+
+
 def _trouble(job: Job, problem: Problem, situation: Situation) -> Trouble:
-    run, is_command = problem.failed_run, not isinstance(job, DatabaseJob)
+    run, is_local = problem.failed_run, not isinstance(job, DatabaseJob)
     others = {daemon.instance for daemon in situation.overview.daemons} - {situation.instance}
     return Trouble(
         kind=problem.kind,
@@ -78,7 +90,8 @@ def _trouble(job: Job, problem: Problem, situation: Situation) -> Trouble:
         instance=problem.instance,
         last_output=run.report.last_output if run else (),
         failed_at=run.finished_at if run else None,
-        is_being_retried=problem.kind == "failing" and job.name in situation.overview.running,
-        # Only the daemon that ran a command has its output.
-        is_ours_to_tell=not (is_command and problem.instance in others),
+        is_being_retried=problem.kind == "failing" and job.name in situation.overview.running and not job.is_command,
+        is_final=run is not None and run.error is not None and (is_local or run.error.is_final),
+        # Only the daemon that ran such a command knows when it works there again.
+        is_ours_to_tell=not (is_local and problem.instance in others),
     )

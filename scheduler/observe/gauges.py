@@ -38,6 +38,7 @@ _GAUGES = {
     "crawler_stalled": ("Whether the crawler has left released URLs untouched for too long.", ()),
     "database_up": ("Whether the database answers.", ()),
     "settings_conflict": ("Whether another daemon maps the same table differently.", ()),
+    "queue_info": ("The queue that this daemon serves, in a label.", ("queue",)),
     "build_info": ("The version, in labels.", ("version", "python")),
 }
 
@@ -57,8 +58,8 @@ class Readings:
 
 
 class Gauges(Collector):
-    def __init__(self, read: Callable[[], Readings], own_runs: OwnRuns) -> None:
-        self._read, self._own_runs = read, own_runs
+    def __init__(self, read: Callable[[], Readings], own_runs: OwnRuns, *, queue: str) -> None:
+        self._read, self._own_runs, self._queue = read, own_runs, queue
         self._version = version("recrawl")
 
     def collect(self) -> Iterator[Metric]:
@@ -74,6 +75,7 @@ class Gauges(Collector):
 
     def _samples(self, now: datetime) -> Iterator[Sample]:
         yield "build_info", 1, self._version, platform.python_version()
+        yield "queue_info", 1, self._queue
         readings = self._read()
         jobs, overview = readings.jobs, readings.overview
         problems = find_problems(jobs, overview, now, self._own_runs.failed)
@@ -101,7 +103,7 @@ class Gauges(Collector):
         if state := self._state_of(job, readings, now):
             yield "job_last_success_timestamp_seconds", state.last_success_at, name
             yield "job_paused", state.is_paused(now), name
-            takes_its_time = not isinstance(job, DatabaseJob) and name in running  # such as the crawl itself
+            takes_its_time = job.is_command and (name in running or holder is not None)  # such as the crawl itself
             overdue = 0 if takes_its_time or is_waiting else state.overdue(job.schedule, now).total_seconds()
             yield "job_overdue_seconds", overdue, name
 

@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, tzinfo
 
@@ -24,6 +24,7 @@ log = structlog.get_logger()
 
 _LEVELS = {"success": logging.INFO, "partial": logging.WARNING, "interrupted": logging.WARNING}
 _COLOURS = {"debug": "2", "info": "32", "warning": "33", "error": "1;31", "critical": "1;31"}
+_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
 _BARE = re.compile(r'[^\s"=\\]+')
 _COMMAND_OUTPUT = "output"  # the event of each line that a crontab command prints
 _KEEP_ORDER_FOR = 0.5  # seconds
@@ -41,8 +42,13 @@ class _Format:
     is_json: bool = False
     zone: tzinfo = UTC
     has_colour: bool = False
+    is_for_journal: bool = False
 
     def line(self, level: str, event: EventDict) -> str:
+        """The journal takes a prefix such as `<3>` for the line's priority, and drops it."""
+        return (f"<{_PRIORITIES[level]}>" if self.is_for_journal else "") + self._text(level, event)
+
+    def _text(self, level: str, event: EventDict) -> str:
         time = format_instant(datetime.now(UTC), self.zone)
         values = {name: format_instant(v, self.zone) if isinstance(v, datetime) else v for name, v in event.items()}
         if self.is_json:
@@ -72,6 +78,7 @@ def configure(level: str = "info", form: str = "text", zone: tzinfo = UTC) -> No
     is_terminal = sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     _format.is_json, _format.zone = form == "json", zone
     _format.has_colour = is_terminal and not os.environ.get("NO_COLOR")
+    _format.is_for_journal = _is_stderr_the_journal()
     structlog.configure(
         processors=[structlog.processors.add_log_level, structlog.processors.format_exc_info, _write],
         wrapper_class=structlog.make_filtering_bound_logger(level),
@@ -81,6 +88,13 @@ def configure(level: str = "info", form: str = "text", zone: tzinfo = UTC) -> No
     logging.captureWarnings(True)
     for noisy in ("sqlalchemy.pool", "psycopg", "apscheduler"):  # they log what they go on to raise, or tell us of
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
+
+
+def _is_stderr_the_journal() -> bool:
+    with suppress(OSError):
+        stderr = os.fstat(2)
+        return os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"
+    return False
 
 
 @atexit.register

@@ -34,6 +34,10 @@ class OwnRuns(Listener):
         elif result.status != "interrupted":
             self._failed[result.job] = result
 
+    def note_hanging(self, failure: RunResult) -> None:
+        """It counts as failing from now until it succeeds."""
+        self._failed[failure.job] = failure
+
     def forget(self, failure: RunResult) -> None:
         """It has been cured elsewhere, or its job has gone."""
         if self._failed.get(failure.job) is failure:

@@ -10,7 +10,7 @@ from benchmarks.simulation import AUTO, BY_HAND
 from jobs.admin import listing
 from jobs.queue.judge import Cooling
 from jobs.queue.tables.hosts import HostList
-from tests.conftest import any_database, only
+from tests.conftest import every_database, only
 from tests.support.crawl import RARELY
 from tests.support.play import DAY, DOWN, UP, at, pages, playing
 from tests.support.servers import wait_for
@@ -39,7 +39,6 @@ def test_auto_sets_what_is_not_set_and_a_shell_borrows_the_daemons_exceptions(cr
     assert crawl.report("run", "reset")["rows_affected"] == 5
 
 
-@any_database
 @both_ways
 def test_urls_that_bounce_together_lose_neither_an_attempt_nor_time(crawl, settings):
     with playing(crawl, pages("a.example", 31), **settings) as play:
@@ -54,6 +53,7 @@ def test_urls_that_bounce_together_lose_neither_an_attempt_nor_time(crawl, setti
         assert play.hours(range(3, 6), UP) == {3: 10, 4: 5}
 
 
+@every_database
 def test_a_finished_new_row_shows_that_a_host_is_back(crawl):
     with playing(crawl, pages("a.example", 6), **AUTO) as play:
         assert list(play.hours([0, 2, 4, 8], DOWN)) == [0, 2, 4, 8] and play.reset(9) == 0
@@ -64,7 +64,6 @@ def test_a_finished_new_row_shows_that_a_host_is_back(crawl):
         assert play.hours([11, 12], UP) == {11: 1, 12: 5}
 
 
-@any_database
 def test_any_lasting_status_of_the_crawlers_own_is_an_answer(crawl):
     with playing(crawl, pages("a.example", 200), **AUTO) as play:
         for hour in range(10):
@@ -152,6 +151,7 @@ def test_a_url_that_is_queued_afresh_starts_afresh(crawl):
 
 
 @only("sqlite")
+@pytest.mark.slow
 def test_each_host_is_written_once_however_many_batches_its_urls_were_in(crawl):
     hosts = 16_000
     with playing(
@@ -200,6 +200,7 @@ def test_a_crawler_that_touches_no_released_url_is_trouble(crawl):
 JSON_URL = {"mysql": "JSON_UNQUOTE(JSON_EXTRACT(data, '$.url'))", "postgres": "data::jsonb ->> 'url'"}
 
 
+@every_database
 def test_the_url_may_be_inside_json_or_in_another_table(crawl):
     crawl.sql("CREATE TABLE urls (id INT PRIMARY KEY, data TEXT, visited INT)", "CREATE TABLE links (n INT, link TEXT)")
     urls = [f"https://a.example/{key}%20{'x' * 600 * key}" for key in range(1, 4)]

@@ -9,7 +9,7 @@ import pytest
 from config.times import EPOCH
 from jobs.run.listener import Listener
 from jobs.state.job_states import register
-from tests.conftest import any_database, only
+from tests.conftest import every_database, only
 from tests.support.servers import wait_for
 
 THREE_HOSTS = [(f"https://{host}.example/", -1) for host in "abc"]
@@ -33,6 +33,7 @@ def refuse(crawl, rows):
 
 
 @pytest.mark.parametrize("policy", [{}, {"retry_max_attempts": 5, "retry_max_per_host": 9999}], ids=["plain", "policy"])
+@every_database
 def test_a_row_that_breaks_a_unique_index_is_left_and_named(crawl, policy):
     crawl.create([-1] * 10_000).sql("CREATE UNIQUE INDEX one_of_each ON urls (url, visited)")
     crawl.insert("urls", "url visited", [(crawl.value("SELECT url FROM urls WHERE id = 300"), 0)])
@@ -62,7 +63,7 @@ def test_rows_that_a_trigger_refuses_are_tried_again_until_it_lets_them_through(
     assert crawl.sql("SELECT id FROM urls WHERE visited = -1") == [(5,)]
 
 
-@any_database
+@pytest.mark.slow
 def test_a_run_stops_early_if_most_rows_are_refused(crawl):
     refuse(crawl.create([-1] * 5000), "NEW.id > 0")
     report = crawl.report("run", "reset", code=1)

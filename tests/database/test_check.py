@@ -9,7 +9,7 @@ import pytest
 from config.jobfiles.crontab import parse_crontab
 from config.settings import Settings
 from jobs.admin.check import crontab
-from tests.conftest import any_database, only
+from tests.conftest import only
 
 # The table, its columns, the status column, and the values of a pending, a finished, a skipped and another row.
 SHAPES = {
@@ -91,7 +91,6 @@ def test_no_table_like_a_queue_gets_no_suggestion(crawl):
     assert crawl.report("check", code=2)["suggested_settings"] == {}
 
 
-@any_database
 def test_rows_in_progress_are_no_reason_to_doubt_the_statuses(crawl):
     assert warnings(crawl.create([2, 2, 1])) == []
     crawl.sql("UPDATE urls SET visited = 3 WHERE id = 1")

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.conftest import on_servers, only, program, server_class
+from tests.conftest import every_database, on_servers, only, program, server_class
 from tests.support.crawl import Crawl
 from tests.support.servers import UNPRIVILEGED, free_port, wait_for
 
@@ -13,6 +13,7 @@ EVERYTHING = {"mysql": "ALL ON *", "postgres": "postgres"}
 
 @on_servers
 @pytest.mark.parametrize("password", ["p@ss/w#rd?", "pä€ ss"])
+@every_database
 def test_any_password_logs_in_and_shows_nowhere(crawl, password):
     url = crawl.create([-1]).account(EVERYTHING[crawl.family], password=password)
     bare = url.replace(f":{password}@", "@")
@@ -79,6 +80,7 @@ def test_required_tls_is_refused_by_a_server_without_it(crawl):
 
 
 @pytest.mark.parametrize("kind", ["mysql", "postgres"])
+@pytest.mark.slow
 def test_a_named_ca_is_verified(kind, tmp_path):
     server = server_class(kind)()
     for name in ("right", "wrong"):

@@ -7,7 +7,7 @@ import pytest
 
 from jobs import errors
 from jobs.db.mysql import MySQL
-from tests.conftest import any_database, on_servers, only, own_server, server_class
+from tests.conftest import on_servers, only, own_server, server_class
 from tests.support.crawl import Crawl
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
@@ -24,6 +24,7 @@ def writer_account(crawl):
 
 @on_servers
 @own_server
+@pytest.mark.slow
 def test_after_a_failover_the_next_try_reaches_the_new_primary(crawl):
     with server_class(crawl.kind)() as other, Proxy(crawl.server.port) as proxy:
         other.create_database = lambda: other.sql(f"CREATE DATABASE {crawl.name}") or crawl.name
@@ -73,7 +74,7 @@ def test_a_table_lock_is_named_and_leaves_no_backend_waiting(crawl):
 
 
 @on_servers
-@any_database
+@pytest.mark.slow
 def test_on_a_slow_link_a_live_holder_keeps_a_short_lease(crawl):
     crawl.create([-1] * 600, audited=True).owe_one_run()
     with Proxy(crawl.server.port) as proxy:
@@ -144,6 +145,7 @@ def test_offline_mode_is_an_outage(crawl):
 
 
 @pytest.mark.parametrize("kind", MYSQL)
+@pytest.mark.slow
 def test_a_read_only_storage_engine_is_read_only(kind):
     with server_class(kind)() as server, Crawl(server, None) as crawl:
         crawl.create([-1]).cli("migrate")

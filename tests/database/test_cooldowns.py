@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from jobs.queue.tables.hosts import Host, HostList, host_of_entry, host_of_url
-from tests.conftest import any_database, on_servers, only
+from tests.conftest import every_database, on_servers, only
 from tests.support.crawl import OnBatch
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
@@ -54,7 +54,6 @@ def test_what_has_no_host():
     assert host_of_entry("example.com") == Host("example.com", None)
 
 
-@any_database
 def test_the_reset_holds_cooling_hosts_and_passes_what_it_cannot_parse(crawl):
     crawl.create([*A_AND_B, ("https://c.example/", -1), ("no url", -1), (None, -1)])
     crawl.with_cooldowns([("a.example", -60), ("A.example", 3600), ("b.example", None), ("c.example", -60)])
@@ -70,14 +69,12 @@ def test_a_url_that_holds_a_separator_is_read_whole(crawl):
     assert crawl.statuses() == [0, -1, 0]
 
 
-@any_database
 def test_a_host_column_is_used_in_place_of_the_url(crawl):
     crawl.create([("a.example", -1), ("b.example", -1)]).with_cooldowns([("a.example", 60)])
     crawl.cli("run", "reset", urls_host_column="url")
     assert crawl.statuses() == [-1, 0]
 
 
-@any_database
 def test_a_cooldown_added_in_mid_run_is_seen(crawl):
     crawl.create([("https://b.example/", -1)] * 5001 + [("https://a.example/", -1)] * 5).with_cooldowns()
     result = crawl.run(listener=OnBatch(lambda: crawl.cool(("a.example", 3600))))
@@ -100,7 +97,6 @@ def test_expiry_with_duplicate_rows_requeues_only_hosts_that_are_free(crawl):
     assert (listed(crawl), crawl.statuses()) == (["a.example", "d"], [-1, 0, -1])
 
 
-@any_database
 def test_expiry_alone_releases_nothing(crawl):
     crawl.create(A_AND_B).with_cooldowns([("a.example", -9)])
     daemon = crawl.start("serve", cooldown_schedule="@every 1s")
@@ -142,7 +138,6 @@ def test_expiry_does_not_wait_for_a_row_that_the_crawler_holds(crawl):
 
 
 @on_servers
-@any_database
 def test_a_crash_between_release_and_expiry(crawl):
     crawl.create(A_AND_B, audited=True).with_cooldowns([("a.example", -9)])
     crawl.settings |= {"cooldown_requeue": "true", "lease_duration": "2s"}
@@ -184,6 +179,7 @@ def assert_ends_at_noon(crawl, column, stored, **variables):
 
 @pytest.mark.parametrize("column", ["DATETIME", "TIMESTAMP"])
 @pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/Los_Angeles"])
+@every_database
 def test_wall_times_are_read_in_the_crawlers_zone(crawl, column, zone):
     column = "TIMESTAMP(3)" if crawl.kind == "postgres" and column == "DATETIME" else column
     assert_ends_at_noon(crawl, column, f"{NOON.astimezone(ZoneInfo(zone)):%F %T}", cooldown_timezone=zone)
@@ -201,6 +197,7 @@ def test_wall_times_are_read_in_the_crawlers_zone(crawl, column, zone):
         ("VARCHAR(40)", "2027-01-01 21:00:00.000 +09:00", {}),
     ],
 )
+@every_database
 def test_other_ways_to_store_the_time(crawl, column, stored, variables):
     assert_ends_at_noon(crawl, column, stored, **variables)
 

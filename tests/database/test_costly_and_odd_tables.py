@@ -5,10 +5,12 @@ import pytest
 from jobs.db.mysql import MySQL
 from jobs.errors import MappingError
 from jobs.sweep.pace import Pace
-from tests.conftest import only
+from tests.conftest import every_database, only
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 from tests.support.sql_jobs import counters, create_counters, execute, trigger, write_jobs
+
+pytestmark = every_database
 
 
 def batch_sizes(seconds_for, count=40):

@@ -4,10 +4,12 @@ import re
 
 import pytest
 
-from tests.conftest import on_servers, only
+from tests.conftest import every_database, on_servers, only
 from tests.support.crawl import DescendingWriter
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
+
+pytestmark = every_database
 
 # With these, a write that would wait at all (on MySQL: for a second) fails instead.
 IMPATIENT = {

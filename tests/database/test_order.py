@@ -10,7 +10,7 @@ import pytest
 from jobs.catalog import database_jobs
 from jobs.run.listener import Listener
 from jobs.state.job_states import register
-from tests.conftest import any_database, on_servers, only
+from tests.conftest import every_database, on_servers, only
 from tests.support.clock import fake_clock
 from tests.support.crawl import RARELY, OnBatch
 from tests.support.servers import wait_for
@@ -60,6 +60,8 @@ def story(crawl, **variables):
 
 
 @pytest.mark.parametrize("retry", ["statement", "reset"])
+@every_database
+@pytest.mark.slow
 def test_downtime_at_any_hour_loses_no_row_that_cron_would_have_kept(crawl, tmp_path, retry):
     """Two replicas go down and come back at random, sometimes in mid-run. A released URL is fetched at once."""
     chance, days = random.Random(f"{crawl.kind} {retry} 1"), 7
@@ -112,7 +114,7 @@ def test_downtime_at_any_hour_loses_no_row_that_cron_would_have_kept(crawl, tmp_
 
 
 @pytest.mark.parametrize(("back_at", "clean_up"), [(at(7), "too_late"), (at(6, 1), "ok")], ids=["07:00", "06:01"])
-@any_database
+@pytest.mark.slow
 def test_two_real_daemons_come_back_after_the_retry_and_the_clean_up(crawl, tmp_path, back_at, clean_up):
     crawl.create([-1] * 3000)
     schedule_jobs(crawl, tmp_path, clean=("0 6 * * *", CLEAN_UP), retry=("0 5 * * *", RETRY))
@@ -157,7 +159,6 @@ def test_missed_runs_follow_the_clock_and_then_the_reset_and_the_file(crawl, tmp
         ("-- catch-up: off\nUPDATE log SET id = 1", "too_late"),
     ],
 )
-@any_database
 def test_which_jobs_are_made_up(crawl, tmp_path, sql, code):
     execute(
         crawl,
@@ -198,7 +199,6 @@ def test_the_clean_up_waits_if_the_job_before_it_was_left_out(crawl, tmp_path):
 
 @only("sqlite")
 @pytest.mark.parametrize("trouble", ["failed", "paused", "locked"])
-@any_database
 def test_a_run_that_has_failed_or_is_paused_gives_way_unless_it_only_met_a_lock(crawl, tmp_path, trouble):
     crawl.create([-1]).sql("CREATE TRIGGER no BEFORE UPDATE ON urls BEGIN SELECT RAISE(ABORT, 'no'); END")
     crawl.settings["reset_schedule"] = "0 5 * * *"

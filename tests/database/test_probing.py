@@ -10,7 +10,7 @@ from jobs.admin import listing
 from jobs.admin.single_urls import explain
 from jobs.queue.tables.hosts import Host
 from jobs.run.listener import Listener
-from tests.conftest import any_database, only
+from tests.conftest import only
 from tests.support.crawl import NoRest
 from tests.support.play import DAY, DOWN, UP, Play, at, pages, playing
 from tests.support.processes import Process
@@ -20,7 +20,6 @@ PROBE = {"retry_probe": "1h,2h,4h,8h", "reset_schedule": "@hourly"}
 ALL_FIVE = BY_HAND | {"reset_schedule": "@hourly"}
 
 
-@any_database
 def test_a_host_that_is_down_gets_one_probe_at_a_time_and_all_its_urls_once_it_is_back(crawl):
     with playing(crawl, pages("a.example", 200), **PROBE) as play:
         assert play.hours([0, 1, 2, 3, 6, 7, 14, 15, 22, 23], DOWN) == dict.fromkeys([0, 1, 3, 7, 15, 23], 1)
@@ -100,7 +99,7 @@ def test_a_probe_that_the_crawler_has_lost_is_not_waited_for_for_ever(crawl):
 
 @only("sqlite")
 @pytest.mark.parametrize("settings", [ALL_FIVE, PROBE | {"retry_max_attempts": 2}], ids=["all five", "strict"])
-@any_database
+@pytest.mark.slow
 def test_a_two_day_outage_of_the_crawlers_own_network_parks_nothing_and_mends_itself(crawl, settings):
     rows = [row for host in range(20) for row in pages(f"h{host}.example", 1 + host % 4 * 10)]
     with playing(crawl, rows, **settings) as play:
@@ -143,7 +142,6 @@ def test_the_table_of_hosts_is_bounded(crawl):
 
 
 @only("sqlite", "postgres")
-@any_database
 def test_a_requeue_obeys_probing_and_the_operators_word_skips_it(crawl):
     crawl.create(pages("a.example", 30) + pages("b.example", 30)).with_cooldowns()
     crawl.settings.update(retry_probe="1d", retry_max_per_host=20, cooldown_requeue="true")
@@ -262,6 +260,7 @@ def test_check_lists_the_policies_and_warns_of_a_slow_schedule(crawl):
     assert [level for level, message in findings(retry_probe="1h") if "runs every 1d" in message] == ["warning"]
 
 
+@pytest.mark.slow
 def test_the_demo_shows_a_host_go_down_and_come_back():
     demo = Process("demo")
     try:

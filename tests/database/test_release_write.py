@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.conftest import only
+from tests.conftest import every_database, only
+
+pytestmark = every_database
 
 SET = "note = 'back: 100%, :x %(y)s', was = visited, releases = releases + 1 -- why not"
 

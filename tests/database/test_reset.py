@@ -6,10 +6,11 @@ import signal
 import pytest
 
 from jobs.sweep.pages import PAGE_ROWS
-from tests.conftest import on_servers, only
+from tests.conftest import every_database, on_servers, only
 from tests.support.crawl import OnBatch
 
 
+@every_database
 def test_the_table_ends_as_after_the_cron_line(crawl):
     rows = random.Random(1).choices([-1, 0, 1, 2, None], [6, 1, 2, 1, 1], k=12000)
     crawl.create(rows).create(rows, table="twin")

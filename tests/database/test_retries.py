@@ -11,7 +11,7 @@ import pytest
 from jobs.queue import judge
 from jobs.state.runs import newest_runs
 from jobs.sweep import pages
-from tests.conftest import any_database, only
+from tests.conftest import every_database, only
 from tests.support.crawl import OnBatch, run_on
 from tests.support.proxy import Proxy
 from tests.support.retry_model import generated_case
@@ -35,7 +35,6 @@ def days(count):
     return [START + day * DAY for day in range(count)]
 
 
-@any_database
 def test_waits_grow_the_last_repeats_and_parking_keeps_the_url_skipped(crawl):
     released = released_on(crawl.create([-1]), days(12), retry_backoff="1d,3d", retry_max_attempts=4)
     assert [day for day, keys in enumerate(released) if keys] == [0, 1, 4, 7]
@@ -43,10 +42,10 @@ def test_waits_grow_the_last_repeats_and_parking_keeps_the_url_skipped(crawl):
     assert crawl.statuses() == [-1]
 
 
-@any_database
 def test_one_day_means_tomorrows_run_across_a_clock_change(crawl):
     times = [datetime(2027, 3, day, 5, tzinfo=ZoneInfo("Europe/Berlin")).astimezone(UTC) for day in (27, 28)]
     assert times[1] - times[0] == timedelta(hours=23)
+    times[0] += timedelta(seconds=30)  # That run began late.
     assert released_on(crawl.create([-1]), [*times, times[1] + timedelta(hours=22)], retry_backoff="1d") == [
         [1],
         [1],
@@ -82,7 +81,6 @@ def test_finding_one_finished_url_among_many_held_ones_takes_no_lookup_of_those(
     assert crawl.sql("SELECT COUNT(*), SUM(key_id = 7000) FROM recrawl_attempts") == [(8999, 0)]
 
 
-@any_database
 def test_every_url_of_a_capped_host_gets_its_turn(crawl):
     released = released_on(crawl.create([(f"{A}{n}", -1) for n in range(7)]), days(9), retry_max_per_host=3)
     window = math.ceil(7 / 3)
@@ -90,7 +88,6 @@ def test_every_url_of_a_capped_host_gets_its_turn(crawl):
     assert all(len({key for keys in released[day : day + window] for key in keys}) == 7 for day in range(7))
 
 
-@any_database
 def test_the_cap_lasts_from_one_reset_to_the_next_requeues_included(crawl):
     crawl.create([(f"{host}{n}", -1) for host in (A, B) for n in range(5)]).with_cooldowns(
         [("b.example", START + DAY / 2)]
@@ -111,7 +108,6 @@ def test_a_reset_of_one_host_renews_the_caps_of_its_subdomains(crawl):
     assert crawl.report("run", "reset", "--host", "a.example")["rows_affected"] == 1
 
 
-@any_database
 def test_a_cooldown_spends_no_attempts_and_revive_undoes_an_outage(crawl):
     crawl.create([(f"{A}1", -1), (f"{A}2", -1), (f"{B}1", -1), ("https://c.example/", -1)])
     crawl.with_cooldowns([("c.example", START + 2.5 * DAY)]).settings["retry_max_attempts"] = 2
@@ -132,7 +128,6 @@ def test_a_run_does_not_bring_back_attempts_that_were_revived_after_it_read_them
     assert (result.counts.rows_affected, crawl.value("SELECT COUNT(*) FROM recrawl_attempts")) == (2000, 0)
 
 
-@any_database
 def test_explain_gives_the_one_reason_and_the_time(crawl):
     hosts = ("parked", "cooling", "waiting", "capped", "capped", "done")
     crawl.create([(f"https://{host}.example/{n}", -1 if n in (1, 3) else 1) for n, host in enumerate(hosts, 1)])
@@ -144,7 +139,9 @@ def test_explain_gives_the_one_reason_and_the_time(crawl):
     crawl.cool(("cooling.example", now + DAY), ("parked.example", now + DAY))
     rows = [crawl.report("explain", url)["rows"][0] for (url,) in crawl.sql("SELECT url FROM urls ORDER BY id")]
     assert [row["reason"] for row in rows] == ["parked", "cooldown", "backoff", None, "host_limit", None]
-    assert [row["until"] for row in rows[1:3]] == [(now + wait).isoformat() for wait in (DAY, timedelta(hours=47))]
+    assert [row["until"] for row in rows[1:3]] == [
+        (now + wait).isoformat() for wait in (DAY, timedelta(hours=46, minutes=55))
+    ]
     assert rows[2]["next_release_at"] >= rows[2]["until"] and rows[5]["state"] == "visited"
     assert "recrawl revive" in crawl.cli("explain", "https://parked.example/1").out
     assert crawl.report("explain", "https://no.example/", code=1)["error"]["code"] == "not_found"
@@ -166,6 +163,7 @@ def test_mark_takes_composite_and_binary_keys(crawl):
 
 
 @pytest.mark.parametrize("kept_bytes", [judge.KEPT_BYTES, 1])
+@every_database
 def test_the_real_jobs_follow_the_model(crawl, monkeypatch, kept_bytes):
     """The rules themselves are compared on many more cases, without a database."""
     monkeypatch.setattr(pages, "PAGE_ROWS", 5)

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from benchmarks.simulation import AUTO
-from tests.conftest import only
+from tests.conftest import every_database, only
 from tests.support.play import UP, Play, at
 from tests.support.servers import wait_for
 
@@ -39,6 +39,7 @@ def create(crawl, tmp_path, rules, rows, error_type="TEXT"):
     crawl.settings |= {"retry_rules": tmp_path / "rules.toml", "urls_error_column": "problem"}
 
 
+@every_database
 def test_the_first_matching_rule_that_sets_a_limit_wins(crawl, tmp_path):
     rows = [("www.partner.example", None)] * 4 + [("partner.example", "")] * 2 + [("banned.example", "403")]
     create(crawl, tmp_path, RULES, [*rows, ("gone.example", "getaddrinfo ENOTFOUND \x1b[2J gone.example")])
@@ -66,6 +67,7 @@ def test_a_cap_for_one_error_leaves_the_hosts_other_urls_their_turns(crawl, tmp_
 
 
 @only("postgres", "mysql")
+@every_database
 def test_without_an_error_column_the_error_is_the_status(crawl, tmp_path):
     labels = "ENUM ('new', 'done', 'timeout', 'blocked')"
     crawl.sql(f"CREATE TYPE state AS {labels}" if crawl.kind == "postgres" else "SELECT 1")

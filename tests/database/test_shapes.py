@@ -12,8 +12,10 @@ import pytest
 import sqlalchemy as sa
 
 from jobs.sweep import pace, pages
-from tests.conftest import KINDS, on_servers, only, server_class
+from tests.conftest import KINDS, every_database, on_servers, only, server_class
 from tests.support.crawl import Crawl
+
+pytestmark = every_database
 
 MYSQL, SERVERS = ("mysql", "mariadb"), KINDS[:3]
 ROWS = 500
@@ -186,6 +188,7 @@ def test_a_reset_under_concurrent_writes(crawl, shape):
 
 
 @cases(lambda shape: shape.batches)
+@pytest.mark.slow
 def test_attempts_follow_any_key(crawl, shape):
     count = list(build(crawl, shape).values()).count(shape.labels[0])
     table, status = crawl.quote(shape.table), crawl.quote(shape.status)
@@ -276,6 +279,7 @@ def test_a_table_in_another_schema(crawl):
 
 
 @pytest.mark.parametrize("kind", MYSQL)
+@pytest.mark.slow
 def test_a_statement_binlog(kind, tmp_path):
     with server_class(kind)("--log-bin=bin", "--binlog-format=STATEMENT") as server, Crawl(server, tmp_path) as crawl:
         keys = itertools.cycle(range(2, 2000, 2))

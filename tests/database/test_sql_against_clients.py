@@ -8,10 +8,12 @@ import time
 import pytest
 import sqlalchemy as sa
 
-from tests.conftest import program
+from tests.conftest import every_database, program
 from tests.support.crawl import Crawl
 from tests.support.servers import wait_for
 from tests.support.sql_jobs import execute, trigger, write_jobs
+
+pytestmark = every_database
 
 ROWS = 700
 TABLES = ("links", "pages", "archive", "audit")
@@ -142,6 +144,7 @@ def contents(crawl):
 
 
 @pytest.mark.parametrize("feature", ["plain", "triggers", "indexes"])
+@pytest.mark.slow
 def test_generated_scripts(crawl, twin, tmp_path, feature):
     source = Scripts(crawl.family, seed=f"{feature} 1")
     scripts = [source.statement() for _ in range(8)] + [source.script() for _ in range(7)]

@@ -5,10 +5,12 @@ from contextlib import suppress
 import pytest
 import sqlalchemy as sa
 
-from tests.conftest import KINDS, on_servers, only, own_server
+from tests.conftest import KINDS, every_database, on_servers, only, own_server
 from tests.support.crawl import run_on
 from tests.support.servers import wait_for
 from tests.support.sql_jobs import counters, create_counters, execute, way_of, write_jobs
+
+pytestmark = every_database
 
 MYSQL = ("mysql", "mariadb")
 

@@ -10,7 +10,7 @@ import pytest
 from config.times import EPOCH, utc_now
 from jobs.errors import MappingError
 from jobs.run.listener import Listener
-from tests.conftest import on_servers, only
+from tests.conftest import every_database, on_servers, only
 from tests.support.crawl import RARELY, run_on
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
@@ -61,6 +61,8 @@ def test_a_whole_statement_that_breaks_a_constraint_is_tried_once(crawl, tmp_pat
     assert crawl.sql("SELECT status, tries FROM recrawl_runs") == [("failure", 1)]
 
 
+@every_database
+@pytest.mark.slow
 def test_kill_9_in_any_step_repeats_none(crawl, tmp_path):
     """Each job is killed in another of its steps, and a last daemon then deals with them all."""
 
@@ -132,6 +134,7 @@ def create_routines(crawl):
     crawl.sql("CREATE VIEW v AS SELECT f() AS id")
 
 
+@every_database
 def test_check_and_a_dry_run_change_nothing(crawl, tmp_path):
     if crawl.server:
         create_routines(crawl)
@@ -283,6 +286,7 @@ def test_a_batched_step_finishes_its_locked_rows_before_the_next_begins(crawl, t
 
 
 @only("mysql")
+@pytest.mark.slow
 def test_triggers_that_mysql_hides_rule_out_batches(crawl, tmp_path):
     create_counters(crawl, 1)
     write_jobs(crawl, tmp_path, job=BUMP)

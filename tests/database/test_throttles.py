@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from jobs.sweep.pace import BATCH_SECONDS, Pace
-from tests.conftest import any_database, only, own_server, server_class
+from tests.conftest import only, own_server, server_class
 from tests.support.crawl import Crawl
 from tests.support.servers import binary, free_port, wait_for
 
@@ -34,6 +34,7 @@ def test_batches_grow_slowly_shrink_at_once_and_allow_for_distance():
 
 @only("mysql", "postgres")
 @own_server
+@pytest.mark.slow
 def test_it_waits_while_the_server_is_busy(crawl):
     crawl.create([-1]).owe_one_run()
     lock = "SELECT * FROM gate FOR UPDATE"
@@ -53,7 +54,6 @@ def test_it_waits_while_the_server_is_busy(crawl):
 
 
 @only("mysql", "mariadb", "postgres")
-@any_database
 def test_unknown_lag_counts_as_lagging(crawl):
     crawl.create([-1]).owe_one_run()
     assert "lag is unknown" in crawl.cli("check", throttle_replica_url=crawl.server.url("x", free_port())).out
@@ -81,6 +81,7 @@ def replica_of(primary):
 
 
 @pytest.mark.parametrize("kind", ["mysql", "postgres"])
+@pytest.mark.slow
 def test_it_waits_while_a_real_replica_lags(kind, tmp_path):
     with server_class(kind)() as primary, Crawl(primary, tmp_path) as crawl:
         replica, follow, hold, release = replica_of(primary)

@@ -149,6 +149,7 @@ def test_under_nohup_sighup_still_reloads_the_daemon_and_does_not_end_a_run(craw
     assert run.wait().code == 0
 
 
+@pytest.mark.slow
 def test_100_mb_without_a_newline_take_no_memory(crawl, crontab, tmp_path):
     crontab("# name: flood", "@reboot until [ -e go ]; do sleep 0.1; done; head -c 100000000 /dev/zero | tr '\\0' x")
     daemon = crawl.start("serve")

@@ -10,7 +10,7 @@ import pytest
 
 from scheduler.observe.logs import printable
 from scheduler.observe.queue_counter import next_count_at
-from tests.conftest import any_database, on_servers, only, program
+from tests.conftest import on_servers, only, program
 from tests.support.clock import fake_clock
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
@@ -25,7 +25,6 @@ def systemd(tmp_path_factory):
         yield listener
 
 
-@any_database
 def test_a_scheduled_reset_shows_on_metrics(crawl):
     daemon = crawl.create([-1, -1, 1, 0]).start("serve", reset_schedule="@every 2s", log_format="json")
     wait_for(daemon.runs)
@@ -136,7 +135,7 @@ def test_a_clock_that_was_a_year_ahead_blocks_nothing(crawl, tmp_path):
 
 
 @on_servers
-@any_database
+@pytest.mark.slow
 def test_replicas_whose_clocks_differ_by_minutes_give_one_run(crawl, tmp_path):
     crawl.create([-1], audited=True)
     daemons, steps = [], []

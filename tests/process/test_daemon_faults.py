@@ -11,7 +11,7 @@ import pytest
 from config.times import EPOCH
 from jobs.state.daemons import live_daemons
 from jobs.state.notices import Notice, store_notice
-from tests.conftest import any_database, on_servers, only
+from tests.conftest import on_servers, only
 from tests.support.clock import fake_clock
 from tests.support.processes import ROOT
 from tests.support.proxy import Proxy
@@ -45,7 +45,6 @@ def alive(queue):
         return live_daemons(queue.state, conn)
 
 
-@any_database
 def test_a_daemon_is_listed_until_it_stops_or_its_record_runs_out(crawl):
     with crawl.create([]).queue() as queue:
         killed = crawl.start("serve", retry_max_attempts=3, lease_duration="2s")
@@ -74,6 +73,7 @@ def test_daemons_that_map_one_table_differently_both_say_so(crawl):
 
 
 @only("postgres")
+@pytest.mark.slow
 def test_a_stuck_thread_fails_the_probe_and_the_watchdog_and_loses_its_lease(crawl, tmp_path):
     crawl.create([-1]).owe_one_run()
     (password := tmp_path / "password").write_text("unused")
@@ -111,7 +111,7 @@ def limit_connections(crawl, count):
 
 
 @on_servers
-@any_database
+@pytest.mark.slow
 def test_every_feature_works_with_two_connections(crawl, tmp_path):
     crawl.create([("https://hot.example/", -1), ("https://cold.example/", -1)]).with_cooldowns([("hot.example", 3600)])
     crawl.sql(f"CREATE TABLE fetch_log (id {crawl.auto_key}, n INT)", "INSERT INTO fetch_log (n) VALUES (1)")
@@ -159,14 +159,12 @@ def test_frequent_jobs_follow_a_clock_that_was_two_hours_ahead(crawl, tmp_path):
 
 @only("sqlite")
 @pytest.mark.parametrize("shell", ["/bin/bash", "/bin/sh"])
-@any_database
 def test_a_scheduled_command_starts_with_no_signal_blocked(crawl, tmp_path, shell):
     (tmp_path / "crontab").write_text(f"SHELL={shell}\n@every 1s exec grep SigBlk /proc/self/status\n")
     daemon = crawl.create([]).start("serve", crontab=tmp_path / "crontab")
     assert daemon.wait_log(r"SigBlk:\\t(\w+)")[1] == "0" * 16
 
 
-@any_database
 def test_a_daemon_goes_on_when_a_later_release_migrates(crawl):
     daemon = crawl.create([-1]).start("serve", reset_schedule="@every 1s", retry_max_attempts=9)
     wait_for(lambda: crawl.statuses() == [0])

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.conftest import on_servers, only, own_server
+from tests.conftest import every_database, on_servers, only, own_server
 from tests.support.crawl import fail_again
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
@@ -61,6 +61,7 @@ def test_the_process_is_ended_on_sqlite(crawl, number):
 
 
 @on_servers
+@every_database
 def test_a_frozen_process_frees_its_rows_and_writes_nothing_when_it_thaws(crawl, proxy):
     with one_exact_run(crawl):
         frozen = serve_until(crawl, proxy, lambda daemon: daemon.signal(signal.SIGSTOP))
@@ -88,6 +89,7 @@ def test_a_process_frozen_between_batches_is_fenced_off(crawl):
 
 
 @on_servers
+@every_database
 def test_a_killed_connection(crawl, proxy):
     with one_exact_run(crawl, through_faults=True):
         daemon = serve_until(crawl, proxy, lambda _: crawl.server.kill_connections(crawl.name))
@@ -96,6 +98,7 @@ def test_a_killed_connection(crawl, proxy):
 
 @on_servers
 @own_server
+@pytest.mark.slow
 def test_a_database_restart(crawl, proxy):
     with one_exact_run(crawl, through_faults=True):
         try:
@@ -107,6 +110,7 @@ def test_a_database_restart(crawl, proxy):
 
 @on_servers
 @pytest.mark.parametrize("fault", ["lose commit reply", "go silent"])
+@pytest.mark.slow
 def test_a_connection_that_fails_quietly(crawl, proxy, fault):
     with one_exact_run(crawl):
         daemon = serve_until(crawl, proxy, fault)

@@ -105,3 +105,11 @@ import sys; print({"sqlalchemy", "pydantic"} & set(sys.modules))
     assert re.fullmatch(r"\S+ info  inside\nset\(\)\n", done.stdout) and re.fullmatch(
         r"\S+ info  outside\n", done.stderr
     )
+
+
+@only("sqlite")
+def test_the_journal_gets_each_lines_priority(crawl):
+    script = 'JOURNAL_STREAM=$(stat -L -c %d:%i /proc/$$/fd/2) exec "$0" "$@"'
+    process = crawl.create([-1]).cli("run", "reset", launcher=["sh", "-c", script, EXECUTABLE], no_such_thing=1)
+    assert [line[:3] for line in process.err.splitlines() if "run finished" in line] == ["<6>"]
+    assert "<" not in crawl.cli("run", "reset", JOURNAL_STREAM="1:1").err

@@ -1,12 +1,13 @@
 """Messages and the heartbeat, from real daemons to real servers."""
 
 import re
+import signal
 import time
 from datetime import timedelta
 
 import pytest
 
-from tests.conftest import any_database, only
+from tests.conftest import only
 from tests.support.clock import fake_clock
 from tests.support.processes import EXECUTABLE
 from tests.support.proxy import Proxy
@@ -70,7 +71,7 @@ def assert_no_secret(*processes):
 
 
 @only("mysql", "postgres")
-@any_database
+@pytest.mark.slow
 def test_three_replicas_send_one_message_for_a_failure_one_reminder_and_one_for_its_end(
     crawl, web, mail, clock, tmp_path
 ):
@@ -105,6 +106,7 @@ def test_three_replicas_send_one_message_for_a_failure_one_reminder_and_one_for_
 
 
 @only("postgres")
+@pytest.mark.slow
 def test_a_line_that_fails_on_one_replica_is_reported_once_with_its_output_as_text(crawl, web, mail, clock, tmp_path):
     (tmp_path / "full").touch()
     output = r"printf '<b>@everyone</b>\033[2J mysql://u:hunter2@db/x\n'"
@@ -127,6 +129,7 @@ def test_a_line_that_fails_on_one_replica_is_reported_once_with_its_output_as_te
 
 
 @only("postgres")
+@pytest.mark.slow
 def test_a_database_that_stays_down_is_one_message_and_stops_the_heartbeat(crawl, web, clock):
     crawl.create([]).settings |= {"reset_schedule": "@every 1s", "notify_url": web.url, **clock.variables}
     with Proxy(crawl.server.port) as proxy:
@@ -145,6 +148,7 @@ def test_a_database_that_stays_down_is_one_message_and_stops_the_heartbeat(crawl
 
 
 @only("postgres")
+@pytest.mark.slow
 def test_a_message_is_tried_again_and_outlives_the_daemon_that_could_not_send_it(crawl, web, clock, tmp_path):
     crontab = write_crontab(tmp_path, "# name: bad", "@every 1s false")
     crawl.create([]).settings |= {"notify_url": web.url, "crontab": crontab, **clock.variables}
@@ -239,3 +243,78 @@ def test_apprise_is_needed_only_with_the_url(crawl, web, tmp_path):
     wait_for(lambda: daemon.runs() and web.beats)
     assert daemon.stop() == 0
     assert "`notify` extra" in crawl.cli("serve", code=2, notify_url=web.url).err
+
+
+@pytest.fixture
+def hasty(shorten):
+    shorten(GRACE=timedelta(seconds=2), POLL_SECONDS=0.3)
+
+
+@only("sqlite")
+def test_a_line_that_fails_every_other_time_and_one_that_hangs_are_one_message_each(crawl, web, tmp_path, hasty):
+    lines = ["# name: flaky", "@every 1s rm flag || ! touch flag", "# name: stuck", "@every 1s sleep 600"]
+    lines += ["# name: patient", "# timeout: 1h", "@every 1s sleep 600"]
+    crawl.settings = {"reset_schedule": "off", "crontab": write_crontab(tmp_path, *lines), "notify_url": web.url}
+    daemon = crawl.start("serve")
+    wait_for(lambda: len(web.messages) > 1)
+    successes = daemon.runs(job="flaky")
+    wait_for(lambda: daemon.runs(job="flaky") > successes + 1)
+    assert daemon.stop() == 0
+    assert sorted(web.titles) == [f"recrawl (urls): job {name} is failing" for name in ("flaky", "stuck")]
+
+
+@only("sqlite")
+def test_known_secrets_are_masked_output_stays_text_and_an_edit_closes_the_notice(crawl, web, tmp_path, hasty):
+    printed = f"$PGPASSWORD {web.heartbeat_url} https://gh0st@a.example ![x](http://a.example) @bob a@b.example"
+    crontab = write_crontab(tmp_path, "PGPASSWORD=hunter22", f'@every 1s echo "{printed}"; false')
+    crawl.create([]).settings |= {"crontab": crontab, "notify_url": web.url, "heartbeat_url": web.heartbeat_url}
+    daemon = crawl.start("serve")
+    last_line = wait_for(lambda: web.messages)[0]["message"].splitlines()[-1]
+    assert last_line == "    *** *** https://***@a.example ![x]\u200b(http://a.example) @\u200bbob a@b.example"
+    assert "hunter22" not in daemon.err + str(crawl.history()) + crawl.cli("history").out
+    write_crontab(tmp_path, "@every 1s true")
+    daemon.signal(signal.SIGHUP)
+    wait_for(lambda: len(web.messages) > 1)
+    assert web.titles[1].endswith("has been edited or removed")
+    assert_no_secret(daemon)
+
+
+@only("postgres", "mysql")
+@pytest.mark.parametrize("change", ["password", "table"])
+@pytest.mark.slow
+def test_a_daemon_that_has_worked_outlasts_a_restart_into_a_refusal(crawl, web, tmp_path, hasty, change):
+    tables = "ALL TABLES IN SCHEMA public" if crawl.kind == "postgres" else "*"
+    crawl.create([-1]).cli("migrate")
+    crawl.settings |= {"database_url": crawl.account(f"SELECT, INSERT, UPDATE, DELETE ON {tables}")}
+    crawl.settings |= {"crontab": write_crontab(tmp_path), "notify_url": web.url, "reset_schedule": "@every 1s"}
+    first = crawl.start("serve")
+    wait_for(first.runs)
+    assert first.stop() == 0
+    user = f"u{crawl.name}" + ("" if crawl.kind == "postgres" else "@'127.0.0.1'")
+    expiry = "VALID UNTIL '2001-01-01'" if crawl.kind == "postgres" else "PASSWORD EXPIRE"
+    renewal = "VALID UNTIL 'infinity'" if crawl.kind == "postgres" else "IDENTIFIED BY 's3cret-Pw'"
+    crawl.sql(f"ALTER USER {user} {expiry}" if change == "password" else "ALTER TABLE urls RENAME TO gone")
+    crawl.cli("serve", code=2, urls_where="id > 0")  # These settings have never worked.
+    daemon = crawl.start("serve")
+    wait_for(lambda: web.messages and daemon.runs(job="tick"))
+    assert web.titles[0].endswith("the database is unavailable" if change == "password" else "job reset is failing")
+    crawl.sql(f"ALTER USER {user} {renewal}" if change == "password" else "ALTER TABLE gone RENAME TO urls")
+    wait_for(daemon.runs)
+
+
+@only("sqlite")
+def test_daemons_in_conflict_fail_the_check_and_send_one_message(crawl, web, hasty):
+    crawl.create([]).settings["notify_url"] = web.url
+    _, other = crawl.start("serve"), crawl.start("serve", urls_status_skipped="-2")
+    assert "RECRAWL_URLS_STATUS_SKIPPED" in wait_for(lambda: web.messages)[0]["message"]
+    assert [problem["kind"] for problem in crawl.report("status", "--check", code=1)["problems"]] == ["conflict"]
+    assert other.stop() == 0
+    wait_for(lambda: len(web.messages) > 1)
+    assert web.titles == ["recrawl (urls): the daemons are in conflict", "recrawl (urls): the daemons agree again"]
+
+
+@only("sqlite")
+def test_the_notify_command_tries_the_heartbeat_too(crawl, web):
+    assert crawl.report("notify", heartbeat_url=web.heartbeat_url) == {"sent": ["the heartbeat's URL"]}
+    web.reply = b"OK (not found)"
+    assert "did not count" in crawl.cli("notify", heartbeat_url=web.heartbeat_url, code=1).err

@@ -9,7 +9,7 @@ import pytest
 from jobs.run.listener import Listener
 from jobs.state.checkpoint import retry_delay
 from jobs.state.job_states import register
-from tests.conftest import any_database, only
+from tests.conftest import every_database, only
 from tests.support.crawl import RARELY, fail_again
 from tests.support.servers import wait_for
 
@@ -25,6 +25,7 @@ def daemon_at(crawl, now, **variables):
     return [run["scheduled_at"] for run in crawl.history()]
 
 
+@every_database
 def test_three_replicas_started_at_once_give_one_run_per_time(crawl):
     crawl.create([-1] * 500, audited=True)
     with crawl.writing(fail_again, pause=0.02):
@@ -41,7 +42,6 @@ def test_three_replicas_started_at_once_give_one_run_per_time(crawl):
     assert not any(" error " in daemon.err for daemon in daemons), [daemon.err for daemon in daemons]
 
 
-@any_database
 def test_downtime_gives_one_run_but_a_first_install_and_a_new_schedule_none(crawl):
     crawl.create([-1])
     assert daemon_at(crawl, DAY_ONE) == []
@@ -52,7 +52,6 @@ def test_downtime_gives_one_run_but_a_first_install_and_a_new_schedule_none(craw
     assert daemon_at(crawl, DAY_ONE + timedelta(days=9), reset_schedule="0 6 * * *", timezone="Asia/Tokyo") == caught_up
 
 
-@any_database
 def test_a_manual_run_uses_up_no_scheduled_time(crawl):
     crawl.create([-1]).owe_one_run()
     crawl.cli("run", "reset")
@@ -60,7 +59,6 @@ def test_a_manual_run_uses_up_no_scheduled_time(crawl):
     assert [run["scheduled_at"] is None for run in crawl.history()] == [False, True]
 
 
-@any_database
 def test_a_manual_run_that_meets_a_running_one_exits_75(crawl):
     crawl.create([-1] * 20000).owe_one_run()
     daemon = crawl.start("serve", throttle_idle="99%")
@@ -91,7 +89,6 @@ def test_a_pause_ends_by_itself_and_the_missed_time_is_run(crawl):
     assert len(daemon_at(crawl, now + timedelta(minutes=125), **hourly)) == 1
 
 
-@any_database
 def test_a_restarted_daemon_knows_the_last_success(crawl):
     finished = crawl.create([-1]).report("run", "reset")["finished_at"]
     daemon = crawl.start("serve", reset_schedule=RARELY)
@@ -135,7 +132,6 @@ def test_a_replica_whose_clock_is_behind_finds_its_time_served_in_the_shortest_h
     assert crawl.value("SELECT MAX(id) FROM recrawl_runs") == 2
 
 
-@any_database
 def test_a_replica_whose_clock_is_behind_does_not_resume_a_run_that_was_overtaken(crawl):
     crawl.create([-1]).settings.update(reset_schedule="@hourly")
     for hours in (0, 1, 2):
@@ -157,7 +153,6 @@ def test_a_replica_that_stalls_before_it_has_the_lease_does_not_run_a_time_that_
     assert [run["scheduled_at"] for run in crawl.history()] == served == ["2027-01-01T14:00:00+00:00"]
 
 
-@any_database
 def test_two_queues_in_one_database(crawl):
     crawl.create([-1] * 20000).create([-1, -1], table="pages").owe_one_run()
     daemon = crawl.start("serve", throttle_idle="99%", retry_max_attempts=1)

@@ -14,6 +14,9 @@ def test_one_fault_of_each_kind_breaks_no_promise():
     result = soak(server_class("mysql").kind, list(FAULTS), seed=1)
     assert result.survived == dict.fromkeys(FAULTS, 1)
     assert result.facts["URLs released"] > URLS and result.facts["rows changed by the SQL job"] > COUNTERS
+    assert (
+        result.facts["starts of the `@after` command"] > 5 and result.facts["runs of the `replicas: one` command"] > 5
+    )
     assert dict(result.broken) == dict.fromkeys(result.broken, 0)
 
 

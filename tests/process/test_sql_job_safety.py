@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.conftest import any_database, on_servers, only
+from tests.conftest import every_database, on_servers, only
 from tests.database.test_locks import IMPATIENT
 from tests.support.crawl import DescendingWriter
 from tests.support.proxy import Proxy
@@ -24,6 +24,7 @@ def assert_one_exact_run(crawl, rows=ROWS):
 
 
 @only("sqlite")
+@every_database
 def test_n_plus_1_through_kill_9_and_three_replicas_on_sqlite(crawl, tmp_path):
     create_counters(crawl, ROWS)
     owe_one_run(crawl, tmp_path, job=BUMP)
@@ -40,6 +41,7 @@ def test_n_plus_1_through_kill_9_and_three_replicas_on_sqlite(crawl, tmp_path):
 @on_servers
 @pytest.mark.parametrize("fault", ["kill -9", "lose commit reply"])
 @pytest.mark.parametrize("way", ["batched", "whole"])
+@every_database
 def test_n_plus_1_through_a_fault_in_the_middle_of_a_write(crawl, tmp_path, fault, way):
     """After the kill in a batched run, three replicas compete for the rest."""
     create_counters(crawl, ROWS)
@@ -88,7 +90,6 @@ def test_two_row_transactions_in_descending_order_at_the_cursor(crawl, tmp_path,
 
 @only("mariadb", "postgres")
 @pytest.mark.parametrize("connections", [None, 2])
-@any_database
 def test_a_long_job_delays_no_other(crawl, tmp_path, connections):
     """The long job is a whole statement that waits for a row, for longer than its lease."""
     crawl.create([-1])

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.conftest import any_database, only
+from tests.conftest import only
 from tests.support.crawl import RARELY, run_on
 from tests.support.servers import wait_for
 
@@ -24,7 +24,6 @@ def daemons(crawl, **variables):
     return crawl.report("status", **variables)["daemons"]
 
 
-@any_database
 def test_status_says_whether_a_daemon_is_alive(crawl):
     crawl.create([-1]).settings["reset_schedule"] = RARELY
     text = crawl.cli("status").out
@@ -58,7 +57,6 @@ def test_an_overdue_job_is_named(crawl):
 
 @only("postgres", "sqlite")
 @pytest.mark.parametrize("change", ["RENAME COLUMN visited TO seen", "RENAME TO pages"])
-@any_database
 def test_a_broken_mapping_hides_no_job(crawl, change):
     crawl.create([-1]).run()
     crawl.sql(f"ALTER TABLE urls {change}")
@@ -83,7 +81,6 @@ def test_crontab_jobs_alone_have_a_status(crawl, tmp_path):
     assert "backup is failing" in done.out and "does not use the daemon's RECRAWL_CRONTAB" in done.err
 
 
-@any_database
 def test_rows_outside_the_filter_are_shown(crawl):
     crawl.create([-1, -1, -1, 1, 0]).sql(
         "UPDATE urls SET releases = CASE id WHEN 2 THEN 9 WHEN 5 THEN 0 END WHERE id > 1"
@@ -143,6 +140,15 @@ def test_history_folds_runs_that_did_nothing(crawl):
     assert "cooldown" in first and "like it" not in first
     assert len(crawl.cli("history", "--limit", 2).out.splitlines()) == 3
     assert [run["job"] for run in crawl.report("history")["runs"]] == ["cooldown"] * 20
+
+
+@only("sqlite")
+def test_history_folds_resets_that_only_held_urls(crawl):
+    crawl.create([-1]).settings["retry_max_attempts"] = 1
+    for _ in range(4):
+        crawl.run()
+        crawl.sql("UPDATE urls SET visited = -1")
+    assert "And 2 runs like it" in crawl.cli("history").out
 
 
 @only("sqlite")

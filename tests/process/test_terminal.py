@@ -56,6 +56,7 @@ def test_colour_is_for_a_terminal_that_wants_it(crawl):
     assert piped.err == ""  # The warning that `check` lists is not logged too.
 
 
+@pytest.mark.slow
 def test_everything_fits_80_columns_and_stored_text_stays_text(crawl, tmp_path):
     name = "a-job-with-a-name-that-is-as-long-as-any-name-may-be-0123456789"
     (tmp_path / "crontab").write_text(f"# name: {name}\n0,5,10,15,20,25,30,35,40,45,50,55 * * * * exit 3\n")
@@ -201,6 +202,7 @@ def test_two_env_files_are_refused(crawl):
     assert "given twice" in crawl.cli("--env-file", "a", "check", "--env-file", "b", code=2).err
 
 
+@pytest.mark.slow
 def test_on_a_terminal_a_run_asks_before_it_overrides_the_daemon(crawl):
     crawl.create([-1]).start("serve", retry_max_attempts=3).wait_log("database ready")
     wait_for(lambda: crawl.report("status")["daemons"])
@@ -224,3 +226,8 @@ def test_hosts_says_that_a_pending_url_may_end_the_wait_for_the_next_probe(crawl
     assert "Unless a pending URL finishes first" in on_a_screen(crawl, "hosts").raw
     crawl.sql("UPDATE urls SET visited = -1")
     assert "The next probe is at" in on_a_screen(crawl, "hosts").raw
+
+
+def test_escape_sequences_stay_text_in_a_piped_csv(crawl):
+    out = crawl.create([(MARKUP_URL, -1)]).cli("urls", "--csv").out
+    assert "\x1b" not in out and "\\x1b[2J" in out

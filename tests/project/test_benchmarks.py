@@ -37,6 +37,7 @@ class RealQueue(MemoryQueue):
 
 @only("sqlite")
 @pytest.mark.parametrize("crawler", ["cooling", "backlog"])
+@pytest.mark.slow
 def test_the_simulation_and_the_real_jobs_agree(crawl, crawler):
     world = worlds.mixed_hosts(crawler, seed=1, days=3, links=400)
     world = replace(world, urls=[url for url in world.urls if url.host < 25])

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.conftest import only, server_of
+from tests.conftest import every_database, only, server_of
 from tests.support import released
 from tests.support.crawl import RARELY, Crawl
 from tests.support.processes import Process
@@ -124,6 +124,7 @@ def stored(crawl):
     return {table: sorted(crawl.sql(f"SELECT * FROM {table}"), key=repr) for table in tables}
 
 
+@every_database
 def test_what_the_first_release_stored_opens_whole(crawl):
     old = launcher_of(released.FIRST)
     leave_a_half_finished_run(crawl, old)
@@ -172,6 +173,7 @@ def kill_each_step_of_a_migration(crawl):
             assert migration.wait().code == -signal.SIGKILL, step
 
 
+@every_database
 def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
     """It has attempts, a host that is down, open releases, a notice, and an SQL job that was stopped halfway."""
     urls = [f"https://{host}.example/{number}" for host in ("down", "up") for number in range(8)]

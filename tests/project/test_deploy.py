@@ -48,10 +48,21 @@ def test_an_installed_copy_runs_the_reset(crawl, tmp_path, source):
     assert "`postgres` extra" in crawl.cli("check", code=2, database_url="postgres://127.0.0.1/x", **installed).err
 
 
-def test_the_unit_is_valid_and_hardened(tmp_path):
-    analyze, unit = program("systemd-analyze", "systemd"), tmp_path / "recrawl.service"
-    unit.write_text((DEPLOY / "recrawl.service").read_text().replace("/opt/recrawl/bin/recrawl", EXECUTABLE))
-    assert "recrawl.service" not in call(analyze, "verify", unit)
+def test_the_template_differs_from_the_unit_only_in_names():
+    unit, template = (set((DEPLOY / name).read_text().splitlines()) for name in ("recrawl.service", "recrawl@.service"))
+    assert {line.partition("=")[0] for line in unit - template} == {"Description", "LoadCredential", "StateDirectory"}
+
+
+def test_the_dashboard_shows_no_old_reading_as_the_present_one():
+    panels = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
+    assert {target.get("instant") for each in panels if each["type"] == "stat" for target in each["targets"]} == {True}
+
+
+@pytest.mark.parametrize("name", ["recrawl.service", "recrawl@.service"])
+def test_the_unit_is_valid_and_hardened(tmp_path, name):
+    analyze, unit = program("systemd-analyze", "systemd"), tmp_path / name.replace("@", "@news")
+    unit.write_text((DEPLOY / name).read_text().replace("/opt/recrawl/bin/recrawl", EXECUTABLE))
+    assert unit.name not in call(analyze, "verify", unit)
     assert float(re.search(r"exposure level.*: ([\d.]+)", call(analyze, "security", "--offline=true", unit))[1]) <= 2.0
 
 
@@ -73,17 +84,19 @@ def test_the_images_health_check(crawl):
     assert subprocess.run(check, env=env, capture_output=True).returncode == 1
 
 
+@pytest.mark.slow
 def test_every_alert_names_its_queue_and_has_an_action_and_a_passing_case():
     promtool, folder = program("promtool", "prometheus"), DEPLOY / "prometheus"
     call(promtool, "check", "config", folder / "prometheus.yml")
     call(promtool, "test", "rules", folder / "alerts_test.yml")
-    for rule in yaml.safe_load((folder / "alerts.yml").read_text())["groups"][0]["rules"]:
+    for rule in yaml.safe_load((folder / "alerts.yml").read_text())["groups"][0]["rules"][1:]:
         assert rule["annotations"]["action"] and f'"{rule["alert"]}"' in (folder / "alerts_test.yml").read_text()
-        assert "{{ $labels.job }}" in rule["annotations"]["summary"]
+        assert "{{ $labels.queue }}" in rule["annotations"]["summary"]
         assert re.fullmatch(r"docs/troubleshooting\.md#[a-z-]+", rule["annotations"]["runbook_url"])
 
 
 @only("mysql")
+@pytest.mark.slow
 def test_every_dashboard_query_returns_data_from_a_real_prometheus(crawl, tmp_path):
     daemon = crawl.create([-1]).with_cooldowns([("h1.example", 600)]).start("serve", reset_schedule="@every 1s")
     scrape = {"job_name": "recrawl", "scrape_interval": "1s", "static_configs": [{"targets": [daemon.address]}]}

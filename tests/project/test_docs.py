@@ -72,7 +72,7 @@ def test_links_lead_somewhere():
 
 def test_every_alert_links_to_its_section_of_troubleshooting():
     groups = yaml.safe_load((ROOT / "deploy" / "prometheus" / "alerts.yml").read_text())["groups"]
-    links = {rule["annotations"]["runbook_url"] for group in groups for rule in group["rules"]}
+    links = {rule["annotations"]["runbook_url"] for group in groups for rule in group["rules"] if "alert" in rule}
     assert links and links <= {f"docs/troubleshooting.md#{anchor}" for anchor in anchors(page("troubleshooting"))}
 
 

@@ -1,9 +1,12 @@
 """The recipe for a hand-made queue works as it stands in the page."""
 
 import re
+from datetime import timedelta
 
 from tests.conftest import on_servers
 from tests.support.processes import ROOT
+from tests.support.receivers import WebServer
+from tests.support.servers import wait_for
 
 
 @on_servers
@@ -41,3 +44,31 @@ def test_old_pages_are_refreshed_under_the_host_rules(crawl, tmp_path):
     crawl.sql("UPDATE urls SET fetched_at = NOW() - INTERVAL '31' DAY WHERE id > 2")
     crawl.settings |= {"sql_jobs": tmp_path / "jobs.sql", "retry": "auto"}
     assert crawl.run("refresh").counts.rows_affected == 7 and crawl.run().counts.held == {"probing": 6}
+
+
+def test_the_reset_the_crawler_and_a_clean_up(crawl, tmp_path, shorten):
+    recipe = (ROOT / "docs" / "recipes.md").read_text().split("\n## ")[3]
+    settings, crontab, jobs = re.findall(r"```\w+\n(.*?)```", recipe, re.DOTALL)
+    (tmp_path / "crontab").write_text(crontab.replace("node /var/www/crawler.js", f"sh {tmp_path}/crawler.sh"))
+    (tmp_path / "crawler.sh").write_text(
+        f"cd {tmp_path}; touch began; until [ -e end ]; do sleep 0.1; done; exit $(cat end)"
+    )
+    (tmp_path / "jobs.sql").write_text(jobs)
+    (tmp_path / "recrawl.env").write_text(settings.replace("/etc/recrawl", str(tmp_path)))
+    crawl.create([-1, -1]).sql("ALTER TABLE urls ADD tries INT DEFAULT 9")
+    shorten(GRACE=timedelta(seconds=1), POLL_SECONDS=0.3)
+    with WebServer() as web:
+        crawl.settings |= {"env_file": tmp_path / "recrawl.env", "notify_url": web.url}
+        crawl.owe_one_run()
+        daemon = crawl.start("serve")
+        wait_for((tmp_path / "began").exists)
+        assert crawl.statuses() == [0, 0]
+        crawl.sql("UPDATE urls SET visited = -1, tries = 8 + id")
+        (tmp_path / "next").write_text("0")
+        (tmp_path / "next").replace(tmp_path / "end")
+        wait_for(lambda: daemon.runs(job="clean-up"))
+        assert crawl.statuses() == [-1]
+        (tmp_path / "end").write_text("3")
+        crawl.run()
+        wait_for(lambda: "recrawl (urls): job crawl is failing" in web.titles)
+    assert daemon.runs(job="clean-up") == 1

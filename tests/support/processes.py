@@ -1,5 +1,6 @@
 """recrawl as real processes. They fork from one that has done the imports, which saves a second each."""
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import threading
 import urllib.error
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -106,7 +108,23 @@ def _hold_after_the_first_batch(gate):
     Throttle.wait = wait_at_the_gate
 
 
-def _child(arguments, env, folder, pipe, waits, is_held):
+class OtherCode(NamedTuple):
+    """As a launcher, it has the forked process import recrawl from `folder`, and run `first` before it starts."""
+
+    folder: Path
+    first: str = "pass"
+
+    def main(self):
+        for name in [name for name in sys.modules if name.split(".")[0] in ("config", "jobs", "scheduler")]:
+            del sys.modules[name]
+        sys.path.insert(0, str(self.folder))
+        exec(self.first)
+        entry_point = importlib.import_module("scheduler.__main__")
+        assert Path(entry_point.__file__).is_relative_to(self.folder)
+        entry_point.main()
+
+
+def _child(arguments, env, folder, pipe, waits, is_held, other_code):
     if is_held:
         _hold_after_the_first_batch(folder / "gate")
     for constant, seconds in waits.items():
@@ -119,7 +137,7 @@ def _child(arguments, env, folder, pipe, waits, is_held):
     if pipe:
         os.dup2(pipe.fileno(), 2)
     sys.argv = ["recrawl", *arguments]
-    main()
+    (other_code.main if other_code else main)()
 
 
 class Process:
@@ -138,13 +156,13 @@ class Process:
             {"pipe": log.read, "unread pipe": log.stop_reading, "closed pipe": log.close}[stderr]()
             pipe = log.writer
         with open(self.folder / "out", "w") as out, open(self.folder / "err", "w") as err:
-            if launcher:
+            if launcher and not isinstance(launcher, OtherCode):
                 self._process = subprocess.Popen(
                     [*launcher, *arguments], env=env, stdout=out, stderr=pipe or err, cwd=self.folder
                 )
             else:
                 self._process = _forks.Process(
-                    target=_child, args=(arguments, env, self.folder, pipe, waits or {}, is_held)
+                    target=_child, args=(arguments, env, self.folder, pipe, waits or {}, is_held, launcher)
                 )
                 self._process.start()
         if pipe:

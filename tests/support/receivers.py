@@ -25,6 +25,12 @@ class MailServer:
     def __exit__(self, *_):
         self._server.stop()
 
+    async def handle_RCPT(self, _server, _session, envelope, address, _options):
+        if address.startswith("nobody@"):
+            return "550 No such user"
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
+
     async def handle_DATA(self, _server, _session, envelope):
         self.mails.append(email.message_from_bytes(envelope.content, policy=email.policy.default))
         return "250 OK"
@@ -35,10 +41,11 @@ class MailServer:
 
 
 class WebServer:
-    """It answers with `status`. While `is_answering` is clear, it takes requests and says nothing."""
+    """It answers with `status`, or with what `refuses` gives. While `is_answering` is clear, it says nothing."""
 
     def __enter__(self):
         self.status, self.requests, self.messages, self.beats = 200, 0, [], []
+        self.refuses, self.reply, self.redirect = lambda message: None, b"", None
         self.is_answering = threading.Event()
         self.is_answering.set()
         web = self
@@ -51,15 +58,18 @@ class WebServer:
                 self.answer(web.messages, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
 
             def answer(self, kept, request):
-                status = web.status
+                status = (self.command == "POST" and web.refuses(request)) or web.status
+                status = 302 if web.redirect and self.path != web.redirect else status
                 web.requests += 1
                 web.is_answering.wait(120)
                 if status == 200:
                     kept.append(request)
                 with suppress(OSError):
                     self.send_response(status)
-                    self.send_header("Content-Length", "0")
+                    self.send_header("Content-Length", str(len(web.reply)))
+                    self.send_header("Location", web.redirect or "")
                     self.end_headers()
+                    self.wfile.write(web.reply)
 
             def log_message(self, *_):
                 pass

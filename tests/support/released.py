@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, OtherCode
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "recrawl")
 
@@ -27,9 +27,13 @@ class Release(NamedTuple):
     revision: str  # of the tables that it stores
     own_libraries: tuple = ()  # that today's code does not need. For the others, it uses today's.
 
+    def command(self):
+        """What stands for the release's `recrawl`."""
+        return [*_python(_installed(self)), "-m", "scheduler"]
+
     def launcher(self, first="pass"):
-        """The command that stands for the release's `recrawl`. It runs the code `first` before that."""
-        return [*_python(_installed(self)), "-c", f"{first}; from scheduler.__main__ import main; main()"]
+        """The same in a forked process, which is quicker. It runs the code `first` before it starts."""
+        return OtherCode(_installed(self), first)
 
     def evaluate(self, code):
         """What `code` prints when it imports the release's modules."""

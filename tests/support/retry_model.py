@@ -22,7 +22,7 @@ def ms(hours):
 
 
 def less_slack(wait):
-    return wait - min(1, wait / 10)
+    return wait - min(65 / 60, wait / 10)
 
 
 def nth(waits, number):

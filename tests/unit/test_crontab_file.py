@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from config.errors import SettingsError
 from config.jobfiles.crontab import parse_crontab, read_crontab
-from jobs.commands.job import environment
+from jobs.commands.shell import environment
 
 CRON_LINE = "0 5 * * * node /var/www/reset.js >> /var/log/reset.log 2>&1"
 
@@ -208,3 +208,40 @@ def test_any_text_gives_jobs_or_a_located_error(text):
     else:
         assert len({command.name for command in commands}) == len(commands)
         assert all(command.script and "\0" not in command.script for command in commands)
+
+
+def test_options_belong_to_the_next_line_alone():
+    text = "#Timeout = 2h\n# name: a\n\n# catch_up: YES\n@daily true\n# retries: 3\n# 0 5 * * * old\n@After a true"
+    first, second = parse(text)
+    assert first.options.as_written() == {"catch-up": "on", "timeout": "2h"} and first.needs_a_lease
+    assert second.options.as_written() == {} and second.schedule.after == "a"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("# timeout: it depends\n@daily true", "line 1: this is only a comment, because it has no value"),
+        ("# batches: on\n@daily true", "line 1: `batches` is only a comment here"),
+        ("@daily true\n# timeout: 2h\n\n@daily false", "line 2: this is only a comment, because no job follows"),
+        ("@daily true\n# timeout: 2h", "line 2: this is only a comment, because no job follows"),
+    ],
+)
+def test_a_comment_that_is_not_taken_for_an_option_gets_a_warning(text, words):
+    crontab = parse_crontab(text, UTC, Path("crontab"))
+    assert [words in warning for warning in crontab.warnings] == [True]
+    assert not any(command.options.as_written() for command in crontab.commands)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["# replicas: each\n@after reset true", "# replicas: one\n@reboot true", "# retries: 1\n# retries: 2\n@daily x"],
+)
+def test_options_that_contradict_each_other_are_refused(text):
+    with pytest.raises(SettingsError, match="line 2"):
+        parse(text)
+
+
+@pytest.mark.parametrize("remark", ["# @alice owns this", "# 2024-05-01 10:00 moved here", "# 3 4 copies are kept"])
+def test_a_remark_is_not_taken_for_a_line_that_is_commented_out(remark):
+    [command] = parse(f"# name: backup\n# replicas: one\n{remark}\n@daily true")
+    assert command.name == "backup" and command.needs_a_lease

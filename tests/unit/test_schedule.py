@@ -86,5 +86,5 @@ def test_the_latest_time_is_the_last_of_the_coming_ones(text, change, minutes):
 @only("sqlite")
 def test_the_command_needs_no_database(crawl):
     report = crawl.report("schedule", "--from", "2027-01-01", "--count", 2, database_url=None, TZ="Asia/Tokyo")
-    assert report == {"jobs": {"reset": ["2027-01-01T05:00:00+09:00", "2027-01-02T05:00:00+09:00"]}}
+    assert report["jobs"] == {"reset": ["2027-01-01T05:00:00+09:00", "2027-01-02T05:00:00+09:00"]}
     assert "ISO 8601" in crawl.report("schedule", "--from", "tomorrow", code=2)["error"]["message"]

@@ -12,6 +12,7 @@ NEWEST_ROWS = 5000  # among which a reset looks for a sign that a host is back
 _LARGE_ROUNDS = (100, 4, PROBES)  # URLs at a time under a slow crawler, after none, one, and more failed rounds
 _BOUNCE_SHARE, _BOUNCE_URLS = 1 / 5, 2  # A round has bounced if more than both of these failed.
 _SURE_GROWTH, _UNSURE_GROWTH = 1.15, 1.5  # of a limit, after a round that reached it
+_MOST_SLACK = HOUR + HOUR // 12
 _PATIENCE_GROWTH, _LONGEST_PATIENCE = 4, 20 * DAY
 
 # These hold where no list of waits is set.
@@ -21,8 +22,8 @@ _ANSWER_LASTS = 4 * HOUR
 
 
 def with_slack(wait: int) -> int:
-    """The slack makes `1d` mean tomorrow's run, also on a day of 23 hours."""
-    return wait - min(HOUR, wait // 10)
+    """It makes `1d` mean tomorrow's run, also on a day of 23 hours and after a run that began a little late."""
+    return wait - min(_MOST_SLACK, wait // 10)
 
 
 class Allowance(NamedTuple):

@@ -53,6 +53,12 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("queue", "host_id"),
     )
     _create("recrawl_crawlers", sa.Column("pace", sa.Text, nullable=False), sa.PrimaryKeyConstraint("queue"))
+    _create(
+        "recrawl_owed_runs",
+        sa.Column("job", sa.String(64), nullable=False),
+        sa.Column("due_at", sa.BigInteger, autoincrement=False),
+        sa.PrimaryKeyConstraint("queue", "job", "due_at"),
+    )
     _copy_facts()
     _copy_hosts()
     _add_steps_to_positions()

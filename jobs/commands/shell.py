@@ -1,0 +1,132 @@
+"""One try at a crontab line: a shell in a process group of its own, with its output sent to the log."""
+
+import errno
+import os
+import pwd
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from threading import active_count
+from typing import NamedTuple
+
+from config.envfile import PREFIX
+from config.jobfiles.crontab import DEFAULT_PATH, Command
+from config.settings import Settings
+from config.times import format_duration
+from jobs.commands.pipes import Pipes
+from jobs.commands.secrets import masker
+from jobs.result import Failure, Report
+
+KILL_AFTER = 5.0  # seconds from SIGTERM to SIGKILL
+RAISE_LIMITS = (
+    "Raise the limits on open files, processes and memory (`ulimit -n`, `-u` and `-v`), or start fewer lines at once."
+)
+STOPPED = Failure(
+    "interrupted", "It was ended because recrawl was told to stop. It runs again at its next time.", is_final=True
+)
+_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+
+
+class Ending(NamedTuple):
+    """Why a command must be ended, and how long it gets between SIGTERM and SIGKILL."""
+
+    failure: Failure
+    grace: float = KILL_AFTER
+
+
+@dataclass(frozen=True)
+class Shell:
+    command: Command
+    settings: Settings
+
+    def run(self, must_end: Callable[[], Ending | None], *, lock: int | None) -> Report:
+        """`must_end` is asked several times a second. The command inherits the descriptor `lock`."""
+        env = environment(self.command, os.environ)
+        try:
+            process = self._start(env, lock)
+        except OSError as error:
+            is_over_limit = error.errno in (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
+            remedy = RAISE_LIMITS if is_over_limit else "Check SHELL and HOME in the crontab."
+            return Report(failure=Failure("cannot_start", f"Line {self.command.line} did not start: {error}. {remedy}"))
+        began, ending = time.monotonic(), None
+        with process, selectors.PollSelector() as selector:  # unlike epoll, it needs no descriptor of its own
+            pipes = Pipes(selector, process, self.command, masker(self.settings, env))
+            # As with cron, the job lasts until its output is closed, also by whatever it left in the background.
+            while (pipes.are_open or process.poll() is None) and not (ending := must_end() or self._time_out(began)):
+                pipes.pump(_seconds_between_looks() if pipes.are_open else 0.02)
+            if ending:
+                _end_group(process, pipes, ending.grace)
+        return Report(
+            last_output=pipes.last_output, failure=ending.failure if ending else self._exit(process.returncode)
+        )
+
+    def _start(self, env: dict[str, str], lock: int | None) -> subprocess.Popen[bytes]:
+        has_a_home = "HOME" in self.command.variables or os.access(_as_written(env["HOME"]), os.X_OK)
+        return subprocess.Popen(
+            [_as_written(env["SHELL"]), b"-c", _as_written(self.command.script)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+            cwd=_as_written(env["HOME"] if has_a_home else "/"),
+            env={_as_written(name): _as_written(value) for name, value in env.items()},
+            pass_fds=[] if lock is None else [lock],
+            start_new_session=True,
+        )
+
+    def _time_out(self, began: float) -> Ending | None:
+        own = self.command.options.timeout
+        limit = own or self.settings.crontab_timeout
+        if not limit or time.monotonic() - began < limit.total_seconds():
+            return None
+        remedy = f"Raise {'its `timeout`' if own else 'RECRAWL_CRONTAB_TIMEOUT'} if it needs longer."
+        return Ending(Failure("timeout", f"It was ended after {format_duration(limit)}. {remedy}"))
+
+    def _exit(self, status: int) -> Failure | None:
+        how = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
+        return Failure("exit_status", f"The command on line {self.command.line} {how}.") if status else None
+
+
+def environment(command: Command, inherited: Mapping[str, str]) -> dict[str, str]:
+    defaults = {"PATH": DEFAULT_PATH, "HOME": "/", "LOGNAME": str(os.getuid())}
+    with suppress(KeyError):  # a container may run under a number that has no account
+        account = pwd.getpwuid(os.getuid())
+        defaults |= {"HOME": account.pw_dir, "LOGNAME": account.pw_name}
+    passed_on = {
+        name: value
+        for name, value in inherited.items()
+        if not name.upper().startswith(PREFIX) and name not in _SYSTEMD_VARIABLES
+    }
+    # The line was written for cron's shell, whatever shell started us.
+    return defaults | passed_on | {"SHELL": "/bin/sh"} | command.variables
+
+
+def _as_written(text: str) -> bytes:
+    """The file's own bytes, whatever our locale can spell."""
+    return text.encode(errors="surrogateescape")
+
+
+def _seconds_between_looks() -> float:
+    """Each running command has a thread. Thousands that all looked for a stop five times a second would fill a core."""
+    return min(max(active_count() / 200, 0.2), 2)
+
+
+def _end_group(process: subprocess.Popen[bytes], pipes: Pipes, grace: float) -> None:
+    def send(number: int) -> bool:
+        process.poll()  # our own zombie would count as a member
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, number)
+            return True
+        return False
+
+    send(signal.SIGTERM)
+    deadline = time.monotonic() + grace
+    while send(0) and time.monotonic() < deadline:
+        pipes.pump(0.05)
+    send(signal.SIGKILL)
+    pipes.pump(0)
+    pipes.close()
