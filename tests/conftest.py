@@ -92,7 +92,7 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--every-database"):
-        items[:] = [item for case, kinds in _cases(items).items() for item in _shared_out(case, kinds)]
+        items[:] = _shared_out(items)
     items.sort(key=lambda item: item.path.name != "test_soak.py")  # It takes minutes and mostly waits.
 
 
@@ -105,16 +105,22 @@ def _cases(items):
     return cases
 
 
-def _shared_out(case, kinds):
-    start = zlib.crc32(case.encode()) % len(kinds)
-    first, *others = kinds[start:] + kinds[:start]
-    if not first.get_closest_marker("every_database"):
-        return [first]
-    by_dialect = {_kind(item).replace("mariadb", "mysql"): item for item in [*reversed(others), first]}
-    for item in by_dialect.values():
-        if item is not first:
+def _shared_out(items):
+    """Each case gets one of its databases. A test marked `every_database` also gets any dialect that it lacks."""
+    chosen, covered = [], set()
+    for case, kinds in _cases(items).items():
+        chosen.append(kinds[zlib.crc32(case.encode()) % len(kinds)])
+        covered.add(_test_and_dialect(chosen[-1]))
+    for item in items:
+        if item.get_closest_marker("every_database") and _test_and_dialect(item) not in covered:
             item.add_marker(pytest.mark.slow)
-    return by_dialect.values()
+            chosen.append(item)
+            covered.add(_test_and_dialect(item))
+    return chosen
+
+
+def _test_and_dialect(item):
+    return item.nodeid.partition("[")[0], _kind(item).replace("mariadb", "mysql")
 
 
 def _kind(item):
