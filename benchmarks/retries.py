@@ -16,7 +16,7 @@ from tests.support.processes import EXECUTABLE
 from tests.support.servers import HOW_TO_GET, SERVERS, binary
 
 PARTS = ("rules", "hourly", "requeue", "memory")
-OUR_RETRY_TABLES = ("attempts", "host_states", "open_releases", "host_releases", "crawlers")
+OUR_RETRY_TABLES = ("url_states", "days", "host_states", "open_releases", "host_releases", "crawlers")
 COOLDOWNS = {"cooldown_enabled": "true", "cooldown_time_format": "epoch"}
 # Runs a command, and then writes its peak memory in KB to stderr.
 WITH_PEAK = (

@@ -153,9 +153,10 @@ class JobFileSettings(_Group):
     crontab_timeout: v.DurationOrOff = None
 
 
-class NotifySettings(_Group):
+class NotifySettings(ZoneSettings):
     notify_url: SecretStr | None = None
     notify_url_file: v.SecretFile | None = None
+    report_schedule: v.When = Field(default="off", validate_default=True)
     heartbeat_url: v.HeartbeatUrl | None = None
     heartbeat_url_file: v.SecretFile | None = None
 
@@ -234,7 +235,12 @@ class Settings(
     @property
     def has_queue_jobs(self) -> bool:
         """Whether a built-in job is scheduled, so that the URL table is needed."""
-        return self.cooldown_enabled or not self.reset_schedule.is_off
+        return self.cooldown_enabled or not (self.reset_schedule.is_off and self.report_schedule.is_off)
+
+    @property
+    def has_errors(self) -> bool:
+        """Whether skipped rows can differ in their errors."""
+        return bool(self.urls_error_column) or len(self.urls_status_skipped) > 1
 
     def connection(self) -> DatabaseUrl:
         """We qualify our own table names with the URL's `schema`. An SQL job's text needs it on the search path."""
@@ -259,6 +265,10 @@ class Settings(
                 "state_enabled",
                 "the RECRAWL_RETRY* settings count attempts in our tables. Enable it, or unset them.",
             )
+        if not self.report_schedule.is_off and not self.state_enabled:
+            yield "report_schedule", "a report is made from our tables. Unset RECRAWL_STATE_ENABLED, or unset this."
+        if not self.report_schedule.is_off and not (self.notify_url or self.notify_url_file):
+            yield "report_schedule", "there is nobody to send the report to. Set RECRAWL_NOTIFY_URL, or unset this."
         if not self.cooldown_enabled:
             return
         if self.cooldown_expire is None and self.cooldown_table != DEFAULT_COOLDOWN_TABLE:

@@ -9,9 +9,10 @@ from jobs.commands.job import CommandJob
 from jobs.commands.leased import LeasedCommandJob
 from jobs.queue.cooldown_expiry import CooldownJob
 from jobs.queue.reset import ResetJob
+from jobs.report.job import ReportJob
 from jobs.run.job import DatabaseJob, Job
 
-BUILT_IN_NAMES = (ResetJob.name, CooldownJob.name)  # which no crontab line or SQL job may take
+BUILT_IN_NAMES = (ResetJob.name, CooldownJob.name, ReportJob.name)  # which no crontab line or SQL job may take
 
 
 def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
@@ -24,6 +25,8 @@ def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
         jobs.append(
             CooldownJob(settings, assembly.cooldowns, releaser, assembly.throttles, assembly.cooldown_footprint)
         )
+    if not settings.report_schedule.is_off:
+        jobs.append(ReportJob(assembly, config.retry_rules))
     if config.sql_jobs:
         from jobs.statements.job import SqlJob  # it brings in sqlglot, whose 17 MB other daemons do not need
 
@@ -43,4 +46,6 @@ def find_job(jobs: Sequence[Job], name: str) -> Job:
         return job
     if name == CooldownJob.name:
         raise UsageError("The cooldown job is off. Set RECRAWL_COOLDOWN_ENABLED=true.")
+    if name == ReportJob.name:
+        raise UsageError("That job is off. Set RECRAWL_REPORT_SCHEDULE, or use `recrawl report`.")
     raise UsageError(f"There is no job `{name}`. {suggest(name, [job.name for job in jobs])}")

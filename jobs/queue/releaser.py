@@ -104,6 +104,7 @@ class Releaser:
         learner, stored_pace = Learner(urls, self.policy.hosts, hosts, to_ms(now)), _stored_pace(state)
         for observation in Observer(urls, state, to_ms(now), pause=pause).observations():
             scratch.database.write(partial(hosts.write, hosts=learner.from_outcomes(observation)))
+            learner.take_outages()  # so that they do not pile up
             pace = stored_pace.after(observation.pace, to_ms(now))
         scratch.database.write(partial(hosts.write, hosts=learner.from_new_rows()))
         return RetryRecords(attempts=Attempts(state, urls.key), hosts=hosts, used_turns=Counter(), pace=pace)

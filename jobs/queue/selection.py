@@ -58,7 +58,7 @@ class Recorder:
         attempts = [Attempt(url, attempts_after(url, terms)) for url, _, terms in chosen if url.key in written]
         if attempts:
             self.attempts.write(conn, attempts, self.released_at)
-            keys, hosts = [url.key for url, _ in attempts], [url.host for url, _ in attempts]
+            keys, hosts = [each.url.key for each in attempts], [each.url.host for each in attempts]
             add_release(self.state, conn, Release(self.run_id, self.released_at, keys, hosts))
 
 

@@ -70,6 +70,11 @@ def ensure_job(state: State, job: str) -> None:
     state.ensure_row(state.table(JOBS), {"job": job})
 
 
+def lock_job(state: State, conn: sa.Connection, job: str) -> None:
+    jobs = state.table(JOBS)
+    conn.execute(sa.select(jobs.c.job).where(state.ours(jobs, job)).with_for_update())
+
+
 def register(state: State, job: str, schedule: Schedule, now: datetime) -> datetime:
     """The time after which scheduled times are owed a run. A new or changed schedule is owed none from the past."""
     with state.database.connect() as conn:

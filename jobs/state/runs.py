@@ -6,6 +6,7 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
+from config.times import EPOCH
 from jobs.db.dialect import Condition
 from jobs.result import Counts, Failure, Report, RunResult, StepResult
 from jobs.state.definitions import of_our_jobs
@@ -68,9 +69,11 @@ def read_runs(state: State, conn: sa.Connection, run_ids: Collection[int]) -> li
     return _read(state, conn, runs.c.id.in_(run_ids), runs.c.id, len(run_ids))
 
 
-def newest_runs(state: State, conn: sa.Connection, *, job: str | None, limit: int) -> list[Run]:
+def newest_runs(
+    state: State, conn: sa.Connection, *, job: str | None, limit: int | None, since: datetime = EPOCH
+) -> list[Run]:
     runs = state.table(RUNS)
-    return _read(state, conn, of_our_jobs(state, conn, runs, job), runs.c.id, limit)
+    return _read(state, conn, of_our_jobs(state, conn, runs, job) & (runs.c.started_at >= since), runs.c.id, limit)
 
 
 def last_scheduled_run(state: State, conn: sa.Connection, job: str, *, until: datetime) -> Run | None:
@@ -193,19 +196,22 @@ def end_command_run(state: State, conn: sa.Connection, run_id: int, result: RunR
     return is_there
 
 
-def delete_old_runs(state: State, conn: sa.Connection, job: str, limit: int) -> set[int]:
-    """Keep `limit` runs, and always the last two scheduled ones.
+def old_runs(state: State, conn: sa.Connection, job: str, limit: int) -> list[Run]:
+    """Those beyond `limit`, but never the last two scheduled ones.
 
     They are the proof that their times have been served, also to a replica whose clock has not reached the last.
     """
     runs = state.table(RUNS)
     newest_first = sa.select(runs.c.id).where(state.ours(runs, job)).order_by(runs.c.id.desc())
-    old = set(conn.scalars(newest_first.offset(limit).limit(500)))
-    if old:
+    if old := set(conn.scalars(newest_first.offset(limit).limit(500))):
         old.difference_update(conn.scalars(newest_first.where(runs.c.slot.is_not(None)).limit(2)))
-        conn.execute(runs.delete().where(runs.c.id.in_(old)))
-        delete_facts(state, conn, old)
-    return old
+    return read_runs(state, conn, old) if old else []
+
+
+def delete_runs(state: State, conn: sa.Connection, run_ids: Collection[int]) -> None:
+    runs = state.table(RUNS)
+    conn.execute(runs.delete().where(runs.c.id.in_(run_ids)))
+    delete_facts(state, conn, run_ids)
 
 
 def _update(state: State, conn: sa.Connection, run_ids: Collection[int], **values: object) -> None:
@@ -229,7 +235,7 @@ def _storable(message: str) -> str:
     return message[:_LONGEST_MESSAGE].replace("\0", "").encode(errors="replace").decode()
 
 
-def _read(state: State, conn: sa.Connection, where: Condition, newest: sa.Column[int], limit: int) -> list[Run]:
+def _read(state: State, conn: sa.Connection, where: Condition, newest: sa.Column[int], limit: int | None) -> list[Run]:
     runs, facts = state.table(RUNS), state.table(RUN_FACTS)
     query = sa.select(runs, (runs.c.retry_at - state.database.clock).label("retry_in_ms"), facts.c.facts)
     query = query.outerjoin_from(runs, facts, facts.c.run_id == runs.c.id)

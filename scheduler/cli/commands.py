@@ -4,6 +4,7 @@ Each imports its work only when it runs. That keeps the database stack out of `-
 """
 
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -177,18 +178,30 @@ def status(session: Session, judge: bool) -> int:
     return status.status(session, judge=judge)
 
 
+@recrawl.command(epilog=examples("recrawl report", "recrawl report --since 30d --html report.html"))
+@click.option("--since", metavar="TIME", default="7d", show_default=True, help="A duration, or an ISO time.")
+@click.option("--html", "page", type=click.Path(path_type=Path), metavar="FILE", help="Write a page with charts.")
+@reporting
+def report(session: Session, since: str, page: Path | None) -> None:
+    """Show whether the retries help, and what has changed."""
+    from scheduler.cli import report
+
+    report.report(session, since, page)
+
+
 @recrawl.command(epilog=examples("recrawl history", "recrawl history --job reset --limit 100 --json"))
 @click.option("--limit", type=_LIMIT, default=20, show_default=True, help="How many runs.")
 @click.option("--job", metavar="JOB", help="Only this job's runs.")
+@click.option("--since", metavar="TIME", help="Only runs since an ISO time, or in the last 3d, say.")
 @reporting
-def history(session: Session, limit: int, job: str | None) -> None:
+def history(session: Session, limit: int, job: str | None, since: str | None) -> None:
     """List past runs, newest first.
 
     Runs that changed nothing are folded into one line. --json lists every run.
     """
     from scheduler.cli import history
 
-    history.history(session, job, limit)
+    history.history(session, job, limit, since)
 
 
 @recrawl.command(epilog=examples("recrawl hosts --limit 10", "recrawl hosts --csv > hosts.csv"))
@@ -217,13 +230,13 @@ def urls(session: Session, held: Reason | None, host: "Host | None", limit: int 
     listing.urls(session, reason=held, host=host, limit=limit, as_csv=as_csv)
 
 
-@recrawl.command(epilog=examples("recrawl explain 'https://example.com/page?id=7'"))
-@click.argument("url")
+@recrawl.command(epilog=examples("recrawl explain 'https://example.com/page?id=7'", "recrawl explain example.com"))
+@click.argument("url", metavar="URL|HOST")
 @reporting
 def explain(session: Session, url: str) -> None:
-    """Say why a URL is waiting, and until when.
+    """Say why a URL is waiting, or tell a host's story.
 
-    Give the URL exactly as it is stored.
+    Give a URL exactly as it is stored.
     """
     from scheduler.cli import urls
 

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from rich.text import Text
 
-from config.times import format_duration, utc_now
+from config.times import EPOCH, format_duration, utc_now
 from config.wording import counted
 from jobs.catalog import find_job
 from jobs.result import Counts, Outcomes, RunResult
@@ -16,7 +16,7 @@ from scheduler.cli.connecting import connect_as_the_daemon
 from scheduler.cli.runs import outcomes_text, run_json, status_text, step_lines
 from scheduler.cli.session import Session, stateful
 from scheduler.cli.terminal import ERROR, FAINT, WARNING, Block, Cell, Table, has_screen, joined, styled
-from scheduler.cli.times import Times
+from scheduler.cli.times import Times, past_time
 
 _LATE = 60  # seconds after its scheduled time
 _MOST_RUNS_READ = 50_000
@@ -60,19 +60,23 @@ def fold(newest_first: Sequence[RunResult]) -> list[Fold]:
     return folds
 
 
-def history(session: Session, job: str | None, limit: int) -> None:
+def history(session: Session, job: str | None, limit: int, since: str | None) -> None:
     connected = connect_as_the_daemon(session, stateful(session.load()))
     state = connected.assembly.store.for_reading()
+    start = past_time(since, session.zone, utc_now()) if since else EPOCH
 
     def newest_runs(count: int) -> list[RunResult]:
         with state.database.connect() as conn:
-            return recent_runs(state, conn, job=job, limit=count)
+            return recent_runs(state, conn, job=job, limit=count, since=start)
 
     runs = newest_runs(limit)
     if job and not runs:  # a job that has left the crontab still has its history
         find_job(connected.jobs, job)
     folds = [] if session.as_json else folded_history(newest_runs, limit)
-    session.show({"runs": list(map(run_json, runs))}, _text(folds, Times(session.zone, utc_now())))
+    session.show(
+        {"runs": list(map(run_json, runs))},
+        _text(folds, Times(session.zone, utc_now())) if runs or not since else ["No runs in that time."],
+    )
 
 
 def _text(folds: Sequence[Fold], times: Times) -> Iterator[Block]:

@@ -5,9 +5,15 @@ import tempfile
 import threading
 from pathlib import Path
 
+import structlog
+
+from config.loading import Config
+from config.times import utc_now
 from scheduler import demo as simulated
 from scheduler.cli.session import Session
 from scheduler.daemon.serve import Daemon
+
+log = structlog.get_logger()
 
 
 def serve(session: Session) -> None:
@@ -15,11 +21,12 @@ def serve(session: Session) -> None:
 
 
 def demo(session: Session) -> None:
-    """Run the daemon on a simulated crawl until Ctrl-C."""
+    """Run the daemon on a simulated crawl until Ctrl-C, and then write its report."""
     with tempfile.TemporaryDirectory(prefix="recrawl-demo-") as folder:
         path = Path(folder, "crawl.db")
         simulated.create_crawl(path)
-        daemon = Daemon(session.load(environ=simulated.variables(path, os.environ), own_signals=True))
+        config = session.load(environ=simulated.variables(path, os.environ), own_signals=True)
+        daemon = Daemon(config)
         crawler = threading.Thread(target=simulated.crawl, args=(path, daemon.stop))
         crawler.start()
         try:
@@ -27,3 +34,14 @@ def demo(session: Session) -> None:
         finally:
             daemon.stop.set()
             crawler.join()
+        _write_report(session, config)
+
+
+def _write_report(session: Session, config: Config) -> None:
+    from jobs.report.review import days_of, review
+    from scheduler.cli.report import write_page
+
+    now, page = utc_now(), Path(tempfile.mkdtemp(prefix="recrawl-report-"), "demo.html")
+    assembly = session.open(config)
+    write_page(review(assembly, (), days_of(now, now), now), page)
+    log.info("report written", file=str(page))

@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, date, datetime, tzinfo
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -104,10 +104,13 @@ class Session:
                 sys.stderr.flush()
 
     def json(self, data: Json) -> str:
-        return json.dumps(data, default=self.time)
+        return json.dumps(data, default=self._json_time)
 
     def time(self, moment: datetime | None) -> str | None:
         return format_instant(moment, self.zone)
+
+    def _json_time(self, value: date) -> str | None:
+        return self.time(value) if isinstance(value, datetime) else value.isoformat()
 
     def _read(self, environ: Mapping[str, str], env_file: Path | None, needs_database: bool | None) -> "Config":
         from config.loading import load

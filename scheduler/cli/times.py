@@ -1,11 +1,13 @@
 """Times as people read them: exact, with "2 hours ago" beside them."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, tzinfo
 
 from rich.text import Text
 
-from config.times import format_instant
+from config.errors import UsageError
+from config.times import format_instant, parse_duration, parse_instant
 from config.wording import counted
 from scheduler.cli.terminal import FAINT, has_screen, joined, styled
 
@@ -19,6 +21,16 @@ def relative(moment: datetime, now: datetime) -> str:
     unit, size = next(((unit, size) for unit, size in _UNITS if seconds >= 0.99 * size), ("second", 1))
     span = counted(round(seconds / size), unit)
     return f"in {span}" if moment > now else f"{span} ago"
+
+
+def past_time(text: str, zone: tzinfo, now: datetime) -> datetime:
+    """The value of `--since`."""
+    with suppress(ValueError):
+        return now - parse_duration(text)
+    try:
+        return parse_instant(text, zone)
+    except ValueError as error:
+        raise UsageError(f"--since: {error} A duration such as 3d works too.") from None
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,39 @@
 """explain, revive and mark: the commands on single URLs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict
-from datetime import datetime
 from typing import assert_never
 
 from config.errors import UsageError
-from config.times import parse_duration, parse_instant, utc_now
+from config.times import utc_now
 from config.wording import counted
 from jobs.admin import single_urls
+from jobs.admin.host_story import host_story
 from jobs.errors import NotFound
 from jobs.queue.policy.decision import Reason
 from jobs.queue.tables.cooldown_time import FOR_EVER
-from jobs.queue.tables.hosts import Host
+from jobs.queue.tables.hosts import Host, host_of_entry
 from scheduler.cli.connecting import Connected, connect, connect_as_the_daemon
+from scheduler.cli.report import story_text
 from scheduler.cli.session import Session, error_json, stateful
-from scheduler.cli.times import Times
+from scheduler.cli.times import Times, past_time
 
 
 def explain(session: Session, url: str) -> None:
     connected, now = connect_as_the_daemon(session, session.load()), utc_now()
-    rows = single_urls.explain(connected.forecast(now), url)
-    text = (line for row in rows for line in _explained(row, connected, Times(session.zone, now)))
+    forecast, times = connected.forecast(now), Times(session.zone, now)
+    try:
+        rows = single_urls.explain(forecast, url)  # first, because some tables store URLs without a scheme
+    except NotFound:
+        if "/" in url or not (host := host_of_entry(url)):
+            raise
+        if not (story := host_story(forecast, host.name)):
+            raise NotFound(
+                f"{host.name} has no skipped URL and no known release. `recrawl hosts` lists those that have."
+            ) from None
+        session.show(asdict(story), story_text(story, times))
+        return
+    text = (line for row in rows for line in _explained(row, connected, times))
     session.show({"url": url, "rows": list(map(asdict, rows))}, text)
 
 
@@ -51,7 +62,7 @@ def _explained(row: single_urls.Explanation, connected: Connected, times: Times)
         yield f"It has used {counted(row.attempts, 'attempt')}. Its last release was at {last}."
     elif row.last_released_at and row.state == "skipped":
         yield f"Its release at {times.in_sentence(row.last_released_at)} does not count against it."
-    if row.error and (settings.urls_error_column or len(settings.urls_status_skipped) > 1):
+    if row.error and settings.has_errors:
         yield f"Its error is: {row.error}"
     if row.learned_limit:
         yield f"The learned limit of {row.host} is {counted(row.learned_limit, 'URL')} at a time."
@@ -114,19 +125,10 @@ def revive(
     if bool(named) + bool(host or since) + everything != 1:
         raise UsageError("Say which URLs to revive: URL..., or --host and/or --since, or --all.")
     assembly, now = connect(session, stateful(session.load()), writes=not dry_run).assembly, utc_now()
-    start = _past_time(session, since, now) if since else None
+    start = past_time(since, session.zone, now) if since else None
     count = single_urls.revive(assembly, named=named, host=host, since=start, now=now, dry_run=dry_run)
     line = f"The attempts of {counted(count, 'URL')} {'would be' if dry_run else 'are'} forgotten."
     session.show({"revived": count, "dry_run": dry_run}, [f"{line} No status has changed."])
-
-
-def _past_time(session: Session, text: str, now: datetime) -> datetime:
-    with suppress(ValueError):
-        return now - parse_duration(text)
-    try:
-        return parse_instant(text, session.zone)
-    except ValueError as error:
-        raise UsageError(f"--since: {error} A duration such as 3d works too.") from None
 
 
 def mark(session: Session, state: str, keys: Sequence[str]) -> None:

@@ -5,8 +5,12 @@ from functools import partial
 
 from config.settings import Settings
 from config.times import utc_now
+from jobs.report.job import ReportJob
+from jobs.result import Counts, RunResult
+from jobs.run.listener import Listener
 from jobs.state.store import StateStore
 from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
+from scheduler.notify import messages
 from scheduler.notify.flapping import Flapping
 from scheduler.notify.heartbeat import Heartbeat
 from scheduler.notify.messages import Origin
@@ -19,7 +23,7 @@ _SEND = "send notifications"
 _LOOK, _HEARTBEAT = "look for trouble", "send heartbeat"
 
 
-class Reporting:
+class Reporting(Listener):
     def __init__(
         self,
         settings: Settings,
@@ -30,7 +34,7 @@ class Reporting:
     ) -> None:
         """Raises SettingsError if a URL cannot be used."""
         self._timetable, self._observe, self._is_alive = timetable, observe, is_alive
-        self._has_database = settings.has_database
+        self._has_database, self._origin = settings.has_database, Origin.of(settings)
         self._tasks: list[Task] = []
         self._notifier: Notifier | None = None
         self._outbox: Outbox | None = None
@@ -38,7 +42,7 @@ class Reporting:
         if settings.notify_url or settings.notify_url_file:
             outbox, book = Outbox(settings, partial(timetable.wake, _SEND)), NoticeBook(store.for_writing)
             self._outbox = outbox
-            self._notifier = Notifier(book, outbox, Origin.of(settings), partial(timetable.wake, _LOOK))
+            self._notifier = Notifier(book, outbox, self._origin, partial(timetable.wake, _LOOK))
             self._tasks.append(Task(name=_SEND, work=outbox.deliver))
             self._tasks.append(Task(name=_LOOK, work=partial(self._look, self._notifier)))
         if settings.heartbeat_url or settings.heartbeat_url_file:
@@ -48,6 +52,10 @@ class Reporting:
     def start(self) -> None:
         for task in self._tasks:
             self._timetable.begin(task)
+
+    def finished(self, result: RunResult, added: Counts) -> None:
+        if self._outbox and result.job == ReportJob.name and result.status == "success":
+            self._outbox.add(messages.report(result.report.remarks, self._origin), on_delivery=lambda: None)
 
     def wait_for_sends(self, seconds: float) -> None:
         if self._outbox:

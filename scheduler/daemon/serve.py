@@ -83,7 +83,7 @@ class Daemon:
         ProcessCollector(registry=self._registry)
 
         # In this order, a run that the log shows is already in the metrics.
-        listeners: list[Listener] = [own_runs, self._counters, logs.RunLog()]
+        listeners: list[Listener] = [own_runs, self._counters, logs.RunLog(), self._reporting]
         if watch:
             listeners += [self._recorder, watch]
         listener = Listeners(*listeners)

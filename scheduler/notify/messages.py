@@ -88,6 +88,10 @@ def digest(messages: Sequence[Message], origin: Origin) -> Message:
     return _message(origin, title, lines, "failure" if is_bad else "success", messages[0].output)
 
 
+def report(lines: Sequence[str], origin: Origin) -> Message:
+    return _message(origin, "report", [*lines, "", "Run `recrawl report` for more."], "info")
+
+
 def trial(origin: Origin) -> Message:
     lines = ["This is a test from `recrawl notify`. Messages about failing jobs will arrive in the same way.", ""]
     return _message(origin, "a test message", lines + origin.lines(), "info")

@@ -71,7 +71,7 @@ def test_any_lasting_status_of_the_crawlers_own_is_an_answer(crawl):
             crawl.sql("UPDATE urls SET visited = 2 WHERE visited = 0")
         assert set(crawl.statuses()) == {2}
         play.reset(3 * DAY)
-        assert crawl.value("SELECT COUNT(*) FROM recrawl_attempts") == 0
+        assert crawl.value("SELECT COUNT(*) FROM recrawl_url_states") == 0
 
 
 @only("sqlite")
@@ -111,7 +111,7 @@ def test_attempts_follow_a_url_to_its_new_key(crawl):
         for hour, expected in enumerate((2, 2, 0)):
             assert play.reset(hour) == expected
             crawl.sql("UPDATE urls SET id = id + 10, visited = -1 WHERE visited = 0")
-    assert crawl.sql("SELECT key_id, attempts FROM recrawl_attempts ORDER BY 1") == [(21, 2), (22, 2)]
+    assert crawl.sql("SELECT key_id, attempts FROM recrawl_url_states ORDER BY 1") == [(21, 2), (22, 2)]
 
 
 @only("sqlite")

@@ -43,7 +43,7 @@ def test_a_row_that_breaks_a_unique_index_is_left_and_named(crawl, policy):
     assert "key 300" in message and ("one_of_each" in message or "UNIQUE" in message) and report["rows_locked"] == 0
     assert crawl.sql("SELECT id FROM urls WHERE visited = -1") == [(300,)] and crawl.history()[0]["rows_failed"] == 1
     if policy:
-        assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_attempts WHERE attempts > 0 GROUP BY attempts") == [
+        assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_url_states WHERE attempts > 0 GROUP BY attempts") == [
             (1, 9999)
         ]
 

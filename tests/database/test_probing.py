@@ -24,10 +24,10 @@ def test_a_host_that_is_down_gets_one_probe_at_a_time_and_all_its_urls_once_it_i
     with playing(crawl, pages("a.example", 200), **PROBE) as play:
         assert play.hours([0, 1, 2, 3, 6, 7, 14, 15, 22, 23], DOWN) == dict.fromkeys([0, 1, 3, 7, 15, 23], 1)
         assert (play.result.counts.held["probing"], play.hosts_down) == (199, 1)
-        assert crawl.sql("SELECT COUNT(*), MAX(attempts) FROM recrawl_attempts") == [(6, 1)]  # Probes rotate.
+        assert crawl.sql("SELECT COUNT(*), MAX(attempts) FROM recrawl_url_states") == [(6, 1)]  # Probes rotate.
         assert list(play.hours(range(31, 37), UP).values()) == [1, 5, 25, 125, 44]
         assert (set(crawl.statuses()), play.hosts_down) == ({1}, 0)
-        assert crawl.value("SELECT COUNT(*) FROM recrawl_attempts") == 0
+        assert crawl.value("SELECT COUNT(*) FROM recrawl_url_states") == 0
         assert crawl.value("SELECT COUNT(*) FROM recrawl_open_releases") == 0
 
 
@@ -207,7 +207,9 @@ def test_explain_the_listings_and_the_dry_run_see_what_the_next_reset_would(craw
     rows = pages("down.example", 4) + pages("up.example", 9) + [("not a url", -1)]
     with playing(crawl, rows, **PROBE) as play:
         play.hours([0], "url LIKE '%up.example%'")
-        stored = [crawl.sql(f"SELECT * FROM recrawl_{table}") for table in ("host_states", "open_releases", "attempts")]
+        stored = [
+            crawl.sql(f"SELECT * FROM recrawl_{table}") for table in ("host_states", "open_releases", "url_states")
+        ]
         now = at(0.5)
         up, down = listing.hosts(play.forecast(now))
         assert list(vars(up).values()) == ["up.example", 8, 3, 1, 0, 0, "up", None, None, "-1", ()]
@@ -227,7 +229,7 @@ def test_explain_the_listings_and_the_dry_run_see_what_the_next_reset_would(craw
         dry = play.queue.runner(Listener(), NoRest(), lambda: now).dry_run(play.queue.job("reset"))
         assert dry.report.held_by_host == {"down.example": 4, "up.example": 3}
         assert stored == [
-            crawl.sql(f"SELECT * FROM recrawl_{table}") for table in ("host_states", "open_releases", "attempts")
+            crawl.sql(f"SELECT * FROM recrawl_{table}") for table in ("host_states", "open_releases", "url_states")
         ]
         play.reset(0.5)
         assert play.result.counts == dry.counts

@@ -62,7 +62,7 @@ def test_attempts_pass_neither_to_a_reused_key_nor_beyond_success(crawl):
         "DELETE FROM urls WHERE id = 3",
     )
     assert released_on(crawl, days(1)) == [[1]]
-    assert crawl.sql("SELECT key_id, attempts FROM recrawl_attempts ORDER BY 1") == [(1, 1), (4, 1)]
+    assert crawl.sql("SELECT key_id, attempts FROM recrawl_url_states ORDER BY 1") == [(1, 1), (4, 1)]
     crawl.sql("UPDATE urls SET visited = -1 WHERE id = 2")
     assert released_on(crawl, days(1)) == [[2]]
 
@@ -78,7 +78,7 @@ def test_finding_one_finished_url_among_many_held_ones_takes_no_lookup_of_those(
         proxy.records = True
         assert crawl.report("run", "reset", database_url=proxy.route(crawl.url))["held"]["parked"] == 8999
     assert re.findall(rb"`urls`.`id` IN \(([\d,]+)\)", proxy.seen) == [b"7000"]
-    assert crawl.sql("SELECT COUNT(*), SUM(key_id = 7000) FROM recrawl_attempts") == [(8999, 0)]
+    assert crawl.sql("SELECT COUNT(*), SUM(key_id = 7000) FROM recrawl_url_states") == [(8999, 0)]
 
 
 def test_every_url_of_a_capped_host_gets_its_turn(crawl):
@@ -125,7 +125,7 @@ def test_a_run_does_not_bring_back_attempts_that_were_revived_after_it_read_them
     crawl.create([-1] * 2000).settings.update(retry_max_attempts=5, retry_max_per_host=2000)
     released_on(crawl, days(1))
     result = crawl.run(at=START + DAY, listener=OnBatch(lambda: crawl.cli("revive", "--all")))
-    assert (result.counts.rows_affected, crawl.value("SELECT COUNT(*) FROM recrawl_attempts")) == (2000, 0)
+    assert (result.counts.rows_affected, crawl.value("SELECT COUNT(*) FROM recrawl_url_states")) == (2000, 0)
 
 
 def test_explain_gives_the_one_reason_and_the_time(crawl):

@@ -1,10 +1,13 @@
 """`serve`: its routes, its signals, and a database or a clock that misbehaves."""
 
 import json
+import re
 import select
+import shutil
 import socket
 import subprocess
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
@@ -182,6 +185,9 @@ def test_the_demo_holds_a_host_and_then_releases_it():
         demo.wait_log("job=cooldown status=success .*cooldowns_expired=1")
         assert demo.metric("recrawl_job_rows_affected_total", job_name="reset") > 60
         assert demo.stop() == 0
+        page = Path(re.search(r"report written +file=(\S+)", demo.err)[1])
+        assert "The crawler finished" in page.read_text()
+        shutil.rmtree(page.parent)
     finally:
         demo.close()
 

@@ -15,6 +15,7 @@ import yaml
 from config.loading import load
 from config.settings import Settings, variable
 from tests.conftest import only, program
+from tests.support.kubernetes import api_server, cluster_tool
 from tests.support.processes import EXECUTABLE, ROOT, environment, http_get
 from tests.support.servers import free_port, wait_for
 
@@ -116,3 +117,17 @@ def test_every_dashboard_query_returns_data_from_a_real_prometheus(crawl, tmp_pa
             wait_for(lambda: answer('recrawl_urls_held{reason="cooldown"} == 1'))
         finally:
             prometheus.terminate()
+
+
+@pytest.mark.cluster
+def test_compose_accepts_its_file():
+    compose = [cluster_tool("docker-compose"), "--file", DEPLOY / "compose.yaml", "config"]
+    services = yaml.safe_load(call(*compose, env={"MYSQL_PASSWORD": "x"}))["services"]
+    assert services["recrawl"]["environment"]["RECRAWL_DATABASE_PASSWORD"] == "x"
+
+
+@pytest.mark.cluster
+def test_a_real_api_server_accepts_the_manifest(tmp_path):
+    with api_server(tmp_path) as kubectl:
+        applied = call(*kubectl, "apply", "--validate=strict", "--filename", DEPLOY / "kubernetes.yaml")
+    assert applied.count(" created") == len(list(yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())))

@@ -1,4 +1,4 @@
-"""`recrawl_attempts`: how often, and when last, each URL that is not finished has been released."""
+"""`recrawl_url_states`: how often, and when first and last, each URL that is not finished has been released."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,12 +15,13 @@ from jobs.queue.tables.url_reader import UrlPage
 from jobs.state.tables import State, declare
 
 ATTEMPTS = declare(
-    "attempts",
+    "url_states",
     key_id=sa.BigInteger,
     key_text=sa.Text,
     url_crc=sa.BigInteger,  # so that the attempts do not pass to another URL that reuses the key
     attempts=sa.Integer,
     released_at=sa.BigInteger,
+    first_released_at=sa.BigInteger,
 )
 
 
@@ -31,6 +32,7 @@ _NEVER_RELEASED = (0, 0)
 class Attempt(NamedTuple):
     url: Url  # as it was read
     attempts: int  # this one included
+    first_released_at: int = 0  # for a URL that brings its past from another key
 
 
 class Stored(NamedTuple):
@@ -72,6 +74,16 @@ class Attempts:
         stored_ids, *columns = self._read(list(key_of), are_in_order=False) if keys else [()] * 4
         return dict(zip(map(key_of.get, stored_ids), map(Stored, *columns), strict=True))
 
+    def first_releases(self, keys: Sequence[Key]) -> dict[Key, int]:
+        """Of those keys that have had more than one."""
+        c, key_of = self._table.c, dict(zip(self.ids(keys), keys, strict=True))
+        if not key_of:
+            return {}
+        query = sa.select(c.key_id, c.first_released_at).where(self._among(list(key_of)))
+        with self._state.database.connect() as conn:
+            rows = conn.execute(query.where(c.first_released_at < c.released_at))
+            return {key_of[key_id]: released_at for key_id, released_at in rows}
+
     def count(self) -> int:
         with self._state.database.long_read() as conn:
             return conn.execute(sa.select(sa.func.count()).where(self._ours)).scalar_one()
@@ -82,7 +94,7 @@ class Attempts:
         If `revive` has deleted that row since it was read, the UPDATE does not bring it back.
         """
         keys_by_attempts: defaultdict[int, list[Key]] = defaultdict(list)
-        for url, attempts in rows:
+        for url, attempts, _ in rows:
             if url.released_at:
                 keys_by_attempts[attempts].append(url.key)
         for attempts, keys in keys_by_attempts.items():
@@ -131,10 +143,11 @@ class Attempts:
         keys, quote = [row.url.key for row in rows], quoter(conn)
         texts = ["NULL"] * len(keys) if self._are_ids(keys) else [quote(dump_keys([key])) for key in keys]
         values = (
-            f"{key_id:d},{text},{row.url.crc:d},{row.attempts:d},{released_at:d}"
-            for key_id, text, row in zip(self.ids(keys), texts, rows, strict=True)
+            f"{key_id:d},{text},{url.crc:d},{attempts:d},{released_at:d},{first_released_at or released_at:d}"
+            for key_id, text, (url, attempts, first_released_at) in zip(self.ids(keys), texts, rows, strict=True)
         )
-        upsert(self._state, conn, self._table, ("key_id", "key_text", "url_crc", "attempts", "released_at"), values)
+        columns = ("key_id", "key_text", "url_crc", "attempts", "released_at", "first_released_at")
+        upsert(self._state, conn, self._table, columns, values)
 
     def _integers(self, query: Query) -> list[int]:
         with self._state.database.connect() as conn:

@@ -15,12 +15,13 @@ from jobs.db.key import Key, load_keys
 from jobs.queue.ledger.attempts import Attempt, Attempts
 from jobs.queue.ledger.bulk import LARGEST_ID
 from jobs.queue.ledger.crawlers import read_pace, write_pace
+from jobs.queue.ledger.days import Day, Outage, add_to_day
 from jobs.queue.ledger.host_releases import add_host_releases, clear_host_releases, read_host_releases
 from jobs.queue.ledger.host_states import HostStates
 from jobs.queue.ledger.learning import Learner
 from jobs.queue.ledger.open_releases import open_release_times, shorten_releases
 from jobs.queue.ledger.outcomes import LONGEST_WATCH, Moved, Observation, Observer
-from jobs.queue.policy.crawler_pace import CrawlerPace
+from jobs.queue.policy.crawler_pace import CrawlerPace, PaceReport
 from jobs.queue.policy.decision import Policy
 from jobs.queue.policy.host_state import AWAITED_FOR, HostState
 from jobs.queue.tables.hosts import HostList
@@ -75,14 +76,16 @@ class Bookkeeper:
         for observation in observer.observations():
             changed, new_pace = learner.from_outcomes(observation), pace.after(observation.pace, self._now)
             if changed or observation.still_open or new_pace != pace:
-                self._write(partial(self._store, observation, changed, new_pace))
-                self._log_news(changed)
+                outages = learner.take_outages()
+                self._write(partial(self._store, observation, changed, outages, new_pace))
+                self._log_news(outages)
             finished += observation.finished_by_run.total()
             failed += observation.failed_by_run.total()
             pending += observation.pending
         if back := learner.from_new_rows():
-            self._write(partial(self._hosts.write, hosts=back))
-            self._log_news(back)
+            outages = learner.take_outages()
+            self._write(partial(self._store_hosts, back, outages))
+            self._log_news(outages)
         return Outcomes(finished, failed, pending)
 
     def note_own_releases(self) -> None:
@@ -111,7 +114,8 @@ class Bookkeeper:
         for names in self._hosts.names():
             if hosts := self._hosts.read(scope.covered_names(names)):
                 up = {name: self._policy.hosts.answered(host, self._now) for name, host in hosts.items()}
-                self._write(partial(self._hosts.write, hosts=up))
+                ended = [Outage(name, host.down_since, self._now) for name, host in hosts.items() if host.is_down]
+                self._write(partial(self._store_hosts, up, ended))
         if used := read_host_releases(self._state, scope.covered_names):
             given_back = {name: -count for name, count in used.items()}
             self._write(partial(add_host_releases, self._state, counts=given_back))
@@ -153,9 +157,15 @@ class Bookkeeper:
             self._write(partial(self._attempts.forget, ids=ids[start : start + size]))
 
     def _store(
-        self, observation: Observation, changed: dict[str, HostState], pace: CrawlerPace, conn: sa.Connection
+        self,
+        observation: Observation,
+        changed: dict[str, HostState],
+        outages: Sequence[Outage],
+        pace: CrawlerPace,
+        conn: sa.Connection,
     ) -> None:
         self._hosts.write(conn, changed)
+        add_to_day(self._state, conn, self._now, Day.of(observation, outages, self._now))
         write_pace(self._state, conn, pace)
         shorten_releases(self._state, conn, observation.still_open)
         self._move_attempts(conn, observation.moved)
@@ -164,16 +174,21 @@ class Bookkeeper:
         for run_id in conn.scalars(in_history).all():
             _credit(self._state, conn, run_id, observation.finished_by_run[run_id], observation.failed_by_run[run_id])
 
+    def _store_hosts(self, changed: dict[str, HostState], outages: Sequence[Outage], conn: sa.Connection) -> None:
+        self._hosts.write(conn, changed)
+        add_to_day(self._state, conn, self._now, Day.of(Observation(PaceReport()), outages, self._now))
+
     def _move_attempts(self, conn: sa.Connection, moved: Sequence[Moved]) -> None:
         size = self._urls.key.longest_list
         for released_at, group in groupby(moved, lambda each: each.past.released_at):
             while some := list(islice(group, size)):
                 self._attempts.forget(conn, self._attempts.ids([each.old_key for each in some]))
-                self._attempts.write(conn, [Attempt(each.url, each.past.attempts) for each in some], released_at)
+                rows = [Attempt(each.url, each.past.attempts, each.first_released_at) for each in some]
+                self._attempts.write(conn, rows, released_at)
 
-    def _log_news(self, changed: dict[str, HostState]) -> None:
-        went_down = [name for name, host in changed.items() if host.failed_rounds == 1 and not host.awaited]
-        came_back = [name for name, host in changed.items() if host.back_at == self._now]
+    def _log_news(self, outages: Sequence[Outage]) -> None:
+        went_down = [outage.host for outage in outages if not outage.ended_at]
+        came_back = [outage.host for outage in outages if outage.ended_at]
         for event, names in (("hosts seem down", went_down), ("hosts are back", came_back)):
             if names:
                 log.info(event, job=self._ctx.job, count=len(names), hosts=",".join(sorted(names)[:_HOSTS_NAMED]))

@@ -1,5 +1,6 @@
 """What a look at the URL table changes in the hosts' states. A reset stores that, and a preview keeps it in memory."""
 
+from jobs.queue.ledger.days import Outage
 from jobs.queue.ledger.host_states import HostStates
 from jobs.queue.ledger.outcomes import Observation
 from jobs.queue.policy.host_control import NEWEST_ROWS, HostController
@@ -11,6 +12,7 @@ class Learner:
     def __init__(self, urls: UrlTable, controller: HostController, stored: HostStates, now: int) -> None:
         self._urls, self._controller, self._stored, self._now = urls, controller, stored, now
         self._newest_key: int | None = urls.last_key() if controller.probe and urls.key.is_integer else None
+        self._outages: list[Outage] = []
 
     def from_outcomes(self, observation: Observation) -> dict[str, HostState]:
         """The hosts that have changed."""
@@ -19,6 +21,8 @@ class Learner:
             after = self._controller.observe(before, observation.hosts[name], self._now, self._newest_key)
             if after != before:
                 changed[name] = after
+            if before.is_down != after.is_down:
+                self._outages.append(Outage(name, after.down_since, 0 if after.is_down else self._now))
         return changed
 
     def from_new_rows(self) -> dict[str, HostState]:
@@ -32,4 +36,11 @@ class Learner:
         after = {
             name: self._controller.observe_finished_row(down[name], last_finished[name], self._now) for name in down
         }
-        return {name: host for name, host in after.items() if not host.is_down}
+        back = {name: host for name, host in after.items() if not host.is_down}
+        self._outages += (Outage(name, host.down_since, self._now) for name, host in back.items())
+        return back
+
+    def take_outages(self) -> list[Outage]:
+        """Those that have been found to begin or end since the last call."""
+        outages, self._outages = self._outages, []
+        return outages

@@ -29,6 +29,7 @@ class _LookedUp(NamedTuple):
     releases: list[tuple[int, Release]]
     states: KeysByState
     pasts: dict[Key, Stored]
+    first_releases: dict[Key, int]
 
 
 class _Gone(NamedTuple):
@@ -39,6 +40,7 @@ class _Gone(NamedTuple):
     run_id: int
     released_at: int
     past: Stored
+    first_released_at: int
 
 
 class Moved(NamedTuple):
@@ -47,6 +49,7 @@ class Moved(NamedTuple):
     old_key: Key
     url: Url
     past: Stored
+    first_released_at: int
 
 
 @dataclass
@@ -57,6 +60,7 @@ class Observation:
     hosts: defaultdict[str, HostReport] = field(default_factory=lambda: defaultdict(HostReport))
     finished_by_run: Counter[int] = field(default_factory=Counter)
     failed_by_run: Counter[int] = field(default_factory=Counter)
+    finished_by_first_release: Counter[int] = field(default_factory=Counter)
     pending: int = 0
     still_open: dict[int, Release] = field(default_factory=dict)  # by the id of each row that has changed
     moved: list[Moved] = field(default_factory=list)
@@ -110,15 +114,18 @@ class Observer:
             yield group
 
     def _look_up(self, group: list[tuple[int, Release]]) -> _LookedUp:
-        states = self._urls.states_of(list({key: None for _, release in group for key in release.keys}))
+        keys = list({key: None for _, release in group for key in release.keys})
+        states = self._urls.states_of(keys)
+        ended = [key for key in keys if key not in states.skipped and key not in states.pending]
         older = {key for _, release in group if release.released_at < self._latest for key in release.keys}
-        return _LookedUp(group, states, self._attempts.stored_under(list(older | states.skipped | states.gone)))
+        pasts = self._attempts.stored_under(list(older | states.skipped | states.gone))
+        return _LookedUp(group, states, pasts, self._attempts.first_releases(ended))
 
     def _add(
         self, observation: Observation, row_id: int, release: Release, looked_up: _LookedUp, gone: list[_Gone]
     ) -> int:
         """Returns how many keys the observation must keep for this release."""
-        _, states, pasts = looked_up
+        _, states, pasts, first_releases = looked_up
         released_at, age = release.released_at, self._now - release.released_at
         left, finished, failed, gone_before = release._replace(keys=[], hosts=[]), [], 0, len(gone)
         for key, host in zip(release.keys, release.hosts, strict=True):
@@ -132,10 +139,11 @@ class Observer:
                 left.keys.append(key)
                 left.hosts.append(host)
             elif key in states.gone:
-                gone.append(_Gone(key, host, release.run_id, released_at, past))
+                gone.append(_Gone(key, host, release.run_id, released_at, past, first_releases.get(key, released_at)))
             else:
                 observation.hosts[host].add_finished(released_at)
                 finished.append(key)
+        observation.finished_by_first_release.update(first_releases.get(key, released_at) for key in finished)
         observation.pending += len(left.keys)
         ended = failed + len(finished) + len(gone) - gone_before
         observation.pace.add(released_at, self._now, ended=ended, pending=len(left.keys))
@@ -151,14 +159,15 @@ class Observer:
     def _add_gone(self, observation: Observation, gone: list[_Gone]) -> None:
         """They are finished, since some crawlers delete what they have fetched, unless they have a new key."""
         returned, finished = self._skipped_under_new_keys(gone), []
-        for key, host, run_id, released_at, past in gone:
+        for key, host, run_id, released_at, past, first_released_at in gone:
             if url := returned.pop((host, past.crc), None):
                 observation.hosts[host].add_failed(released_at, past.crc, past.attempts)
                 observation.failed_by_run[run_id] += 1
-                observation.moved.append(Moved(key, url, past))
+                observation.moved.append(Moved(key, url, past, first_released_at))
             else:
                 observation.hosts[host].add_finished(released_at)
                 observation.finished_by_run[run_id] += 1
+                observation.finished_by_first_release[first_released_at] += 1
                 finished.append(key)
         self._on_finished(finished)
 

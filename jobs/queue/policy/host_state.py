@@ -115,6 +115,10 @@ class HostReport:
     last_pending: int = 0  # the latest of them of which a URL is pending
 
     @property
+    def ended(self) -> int:
+        return self.finished + self.failed
+
+    @property
     def round(self) -> Round:
         return Round._make(getattr(self, name) for name in Round._fields)
 

@@ -1,4 +1,4 @@
-"""Add the jobs' definitions and the crawler's pace, keep counts and host states as JSON, and give each cursor a step.
+"""Add definitions, owed runs, daily totals and first releases. Keep counts and hosts as JSON, and give cursors a step.
 
 The account may lack ALTER and DROP, so the old columns and tables stay. Each statement is safe to repeat.
 """
@@ -24,6 +24,7 @@ HOST_FIELDS = (
     "down_since",
     "back_at",
 )
+URL_FIELDS = ("url_crc", "attempts", "released_at")
 OUTCOMES = ("finished", "failed_again", "pending")
 BROKE_OFF = '[[],null,"broke off"]'  # the position of a statement that failed halfway, and must not be repeated
 
@@ -59,8 +60,29 @@ def upgrade() -> None:
         sa.Column("due_at", sa.BigInteger, autoincrement=False),
         sa.PrimaryKeyConstraint("queue", "job", "due_at"),
     )
+    _create(
+        "recrawl_url_states",
+        sa.Column("key_id", sa.BigInteger, autoincrement=False),
+        sa.Column("key_text", sa.Text),
+        *(sa.Column(name, sa.BigInteger, nullable=False) for name in (*URL_FIELDS, "first_released_at")),
+        sa.PrimaryKeyConstraint("queue", "key_id"),
+    )
+    _create(
+        "recrawl_days",
+        sa.Column("day", sa.Integer, autoincrement=False),
+        sa.Column("totals", LONG_TEXT, nullable=False),
+        sa.PrimaryKeyConstraint("queue", "day"),
+    )
+    _create(
+        "recrawl_job_days",
+        sa.Column("job", sa.String(64), nullable=False),
+        sa.Column("day", sa.Integer, autoincrement=False),
+        sa.Column("totals", sa.Text, nullable=False),
+        sa.PrimaryKeyConstraint("queue", "job", "day"),
+    )
     _copy_facts()
     _copy_hosts()
+    _copy_attempts()
     _add_steps_to_positions()
 
 
@@ -96,6 +118,17 @@ def _copy_hosts() -> None:
     rows = sa.select(old.c.queue, old.c.host_id, old.c.host, json, old.c.released_at, is_down)
     copied = new.alias("copied")
     is_new = ~sa.exists().where(copied.c.queue == old.c.queue, copied.c.host_id == old.c.host_id)
+    op.execute(new.insert().from_select(list(new.c.keys()), rows.where(is_new)))
+    op.execute(old.delete())
+
+
+def _copy_attempts() -> None:
+    """The last release is the earliest that is known."""
+    old = _table("recrawl_attempts", "queue", "key_id", "key_text", *URL_FIELDS)
+    new = _table("recrawl_url_states", *old.c.keys(), "first_released_at")
+    rows = sa.select(old, old.c.released_at.label("first_released_at"))
+    copied = new.alias("copied")
+    is_new = ~sa.exists().where(copied.c.queue == old.c.queue, copied.c.key_id == old.c.key_id)
     op.execute(new.insert().from_select(list(new.c.keys()), rows.where(is_new)))
     op.execute(old.delete())
 

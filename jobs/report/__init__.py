@@ -1,0 +1,1 @@
+"""Whether the retries help: `recrawl report`. It only reads."""

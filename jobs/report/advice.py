@@ -1,0 +1,79 @@
+"""What the operator could change. Each piece needs its evidence, and comes with the lines to paste."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+
+from config.settings import Settings
+from config.wording import counted
+from jobs.queue.policy.decision import Policy
+from jobs.report.rows import Advice, HostRow
+from jobs.report.totals import Period
+
+_DEAD_AFTER = timedelta(weeks=2)
+_ENOUGH_URLS = 100  # to draw a conclusion from
+_TOO_MANY_ROUNDS = 24  # for a host's skipped URLs to get through its limit
+_MOST_HOSTS_NAMED = 3
+
+
+def about_hosts(hosts: Sequence[HostRow], policy: Policy, settings: Settings, now: datetime) -> list[Advice]:
+    """`hosts` has the worst first."""
+    where = (
+        f"at the top of {settings.retry_rules}"
+        if settings.retry_rules
+        else "in a file, and set RECRAWL_RETRY_RULES to its path"
+    )
+    dead, held_low = [], []
+    for host in hosts:
+        limits, rule = policy.limits_for(host.host, ""), f"[[rule]]\nhost = {json.dumps(host.host)}\n"
+        skipped, cap = counted(host.skipped, "skipped URL"), limits.max_per_host
+        if not (limits.release and host.skipped):
+            continue
+        if host.down_since and now - host.down_since >= _DEAD_AFTER:
+            message = (
+                f"{host.host} has been down for {(now - host.down_since).days} days, and has {skipped}. "
+                f"If it is gone for good, put this {where}. Its URLs then stay skipped, and are no longer tried."
+            )
+            dead.append(Advice(message=message, paste=f"{rule}release = false"))
+        elif cap and host.skipped > _TOO_MANY_ROUNDS * cap and _takes_all_it_gets(host, cap):
+            message = (
+                f"{host.host} finishes what it gets, but is limited to {cap} at a time and has {skipped}. "
+                f"If it can take more, put this {where}."
+            )
+            held_low.append(Advice(message=message, paste=f"{rule}max_per_host = {4 * cap}"))
+    return dead[:_MOST_HOSTS_NAMED] + held_low[:_MOST_HOSTS_NAMED]
+
+
+def _takes_all_it_gets(host: HostRow, cap: int) -> bool:
+    has_no_lower_limit = host.learned_limit is None or host.learned_limit > cap
+    return has_no_lower_limit and host.finished >= 3 * cap and host.failed_again <= host.finished / 10
+
+
+def about_the_crawler(period: Period, waiting_by_host: Counter[str]) -> Iterator[Advice]:
+    """`waiting_by_host` counts the released URLs that were still pending after a day."""
+    days = (period.last_day - period.first_day).days + 1
+    waiting, ended_a_day = waiting_by_host.total(), (period.finished + period.failed_again) // days
+    if waiting < max(_ENOUGH_URLS, ended_a_day):
+        return
+    evidence = f"{waiting:,} released URLs have been pending for over a day"
+    if ended_a_day:
+        yield Advice(
+            message=f"The crawler cannot keep up: {evidence}, and it gets to {ended_a_day:,} a day. "
+            "Give it more workers, or release fewer at a time with this setting.",
+            paste=f"RECRAWL_RETRY_MAX_PER_HOST={max(1, ended_a_day // len(waiting_by_host))}",
+        )
+    else:
+        yield Advice(
+            message=f"The crawler seems to have stopped: {evidence}. Check that it runs. "
+            "With this setting, you are notified of such a stop.",
+            paste="RECRAWL_RETRY_STALLED_AFTER=2d",
+        )
+
+
+def about_the_settings(period: Period, policy: Policy) -> Iterator[Advice]:
+    if not policy.hosts.probe and period.failed_again > max(_ENOUGH_URLS, period.finished):
+        yield Advice(
+            message="Most releases fail again, and hosts are not probed. This setting spares dead URLs and hosts.",
+            paste="RECRAWL_RETRY=auto",
+        )

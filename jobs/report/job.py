@@ -1,0 +1,48 @@
+"""The job of RECRAWL_REPORT_SCHEDULE. Its lease makes one daemon write the summary, and that daemon sends it."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from config.retry_rules import Rule
+from jobs.assembly import Assembly
+from jobs.db.footprint import Footprint
+from jobs.report import summary
+from jobs.report.review import days_of, review
+from jobs.result import Report, RunResult
+from jobs.run.context import RunContext
+from jobs.run.job import DatabaseJob
+
+_DAY = timedelta(days=1)
+_TIMES_SAMPLED = 8
+
+
+class ReportJob(DatabaseJob):
+    name = "recrawl-report"
+
+    def __init__(self, assembly: Assembly, rules: Sequence[Rule]) -> None:
+        self.schedule, self._assembly, self._rules = assembly.settings.report_schedule, assembly, rules
+
+    def footprint(self) -> Footprint:
+        """It only reads, so no job need wait for it."""
+        return Footprint()
+
+    def preflight(self) -> None:
+        """A report shows what it has, whatever the URL table lacks."""
+
+    def run(self, ctx: RunContext) -> Report:
+        """It covers the whole days up to yesterday, so that one report follows on from the last."""
+        end = ctx.as_of - _DAY
+        found = review(self._assembly, self._rules, days_of(end - self._longest_gap(ctx.as_of), end), ctx.as_of)
+        advice = (line for each in found.advice for line in ("", each.message, *each.paste.splitlines()))
+        return Report(remarks=(f"{summary.title(found)}:", *summary.sentences(found), *advice))
+
+    def summary(self, result: RunResult) -> list[str]:
+        return list(result.report.remarks)
+
+    def _longest_gap(self, now: datetime) -> timedelta:
+        """In whole days, of which a change of the clocks makes no more."""
+        longest = _DAY
+        for _ in range(_TIMES_SAMPLED):
+            if following := self.schedule.next_after(now):
+                longest, now = max(longest, following - now), following
+        return round(longest / _DAY) * _DAY

@@ -1,0 +1,55 @@
+"""What a report holds. The names of the fields are the keys of its JSON."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from jobs.queue.ledger.days import HostDay
+from jobs.queue.policy.host_state import UpOrDown
+from jobs.report.totals import DayRow, JobRow, Period
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostRow:
+    host: str
+    skipped: int  # now
+    finished: int
+    failed_again: int
+    state: UpOrDown
+    down_since: datetime | None
+    learned_limit: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutageRow:
+    host: str
+    began_at: datetime
+    ended_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ErrorRow:
+    kind: str
+    skipped: int  # now
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    message: str
+    paste: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Review:
+    queue: str
+    tracks_retries: bool
+    period: Period
+    previous: Period
+    skipped_now: int
+    skipped_on_down_hosts: int  # of the worst thousand
+    advice: list[Advice]
+    days: list[DayRow]
+    hosts: list[HostRow]  # the worst first
+    timeline: dict[str, list[HostDay]]  # for each of `hosts`, one for each of `days`
+    outages: list[OutageRow]
+    errors: list[ErrorRow]
+    jobs: list[JobRow]

@@ -1,0 +1,136 @@
+"""The report's totals and advice, and a host's story."""
+
+import statistics
+from collections import Counter
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+
+import pytest
+
+from benchmarks import simulation, worlds
+from benchmarks.simulation import AUTO
+from jobs.admin.host_story import host_story
+from jobs.queue.ledger.days import HOSTS_A_DAY, Day, HostDay, Outage, add_to_day, read_days
+from jobs.report import summary
+from jobs.report.backlog import kind_of
+from jobs.report.review import days_of, review
+from jobs.state.job_days import DAYS_KEPT
+from tests.conftest import every_database, only
+from tests.support.play import DAY, DOWN, UP, at, pages, playing
+from tests.support.real_queue import RealQueue
+
+
+def report_at(queue, hour, days):
+    return review(queue, queue.config.retry_rules, days_of(at(hour) - timedelta(days=days), at(hour)), at(hour))
+
+
+class CountingQueue(RealQueue):
+    """Counts, apart from the product, what each reset could see."""
+
+    def __init__(self, crawl, assembly):
+        super().__init__(crawl, assembly)
+        self.counts, self.delays, self._first_release, self._open = Counter(), [], {}, set()
+
+    def reset(self, now):
+        for key in [key for key in self._open if self.status[key] != 0]:
+            self._open.remove(key)
+            self.counts["failed_again"] += self.status[key] == -1
+            self.delays += [(now - self._first_release[key]) / 1000] * (self.status[key] == 1)
+        skipped = [key for key, status in self.status.items() if status == -1]
+        self.counts[now // 86_400_000] = max(self.counts[now // 86_400_000], len(skipped))
+        super().reset(now)
+        for key in (key for key in skipped if self.status[key] == 0):
+            self._open.add(key)
+            self._first_release.setdefault(key, now)
+            self.counts["released"] += 1
+
+
+@only("sqlite")
+@pytest.mark.slow
+def test_the_counts_equal_those_of_a_simulated_crawl_though_history_keeps_one_run(crawl):
+    world = worlds.mixed_hosts("backlog", seed=2, days=4, links=400)
+    world = replace(world, urls=[url for url in world.urls if url.host < 25])
+    with crawl.create([]).queue(**AUTO, history_limit=1) as assembly:
+        simulation.simulate(world, "auto", queue := CountingQueue(crawl, assembly))
+        period = report_at(assembly, 4 * DAY - 1, days=4).period
+    counts = queue.counts
+    assert (period.released, period.failed_again) == (counts.pop("released"), counts.pop("failed_again"))
+    assert period.finished == len(queue.delays) > 10 and period.failed_again > 10
+    assert (period.median_seconds, period.cron_releases) == (statistics.median_low(queue.delays), counts.total())
+    assert crawl.value("SELECT COUNT(*) FROM recrawl_runs") == 1
+
+
+@every_database
+def test_an_outage_is_told_from_its_first_release_to_its_end_beside_the_period_before(crawl):
+    with playing(crawl, pages("a.example", 1), **AUTO, history_limit=2) as play:
+        assert list(play.hours([0, 1, 8, 9], DOWN)) == [0, 8]
+        story = host_story(play.forecast(at(10)), "a.example")
+        assert (story.state, story.down_since, story.skipped, story.held["backoff"]) == ("down", at(0), 1, 1)
+        assert [(day.finished, day.failed_again) for day in story.days] == [(0, 2)]
+        assert list(play.hours([40, 41], UP)) == [40]
+        found = report_at(play.queue, 42, days=1)
+    assert (found.period.released, found.period.finished, found.period.median_seconds) == (1, 1, 41 * 3600)
+    assert (found.previous.released, found.previous.failed_again, found.previous.outages_began) == (2, 2, 1)
+    assert [(each.host, each.began_at, each.ended_at) for each in found.outages] == [("a.example", at(0), at(41))]
+    assert [(job.job, job.runs, job.failures, job.rows) for job in found.jobs] == [("reset", 2, 0, 1)]
+    assert "The crawler finished 1 released URL, and 0 failed again (the period before: 0 and 2)." in summary.sentences(
+        found
+    )
+
+
+@only("sqlite")
+def test_a_dead_host_gets_a_rule_to_paste_and_that_ends_the_advice(crawl, tmp_path):
+    with playing(crawl, pages("dead.example", 3), **AUTO) as play:
+        play.hours([0, 1], DOWN)
+        assert report_at(play.queue, 13 * DAY, days=30).advice == []
+        [advice] = report_at(play.queue, 15 * DAY, days=30).advice
+    (tmp_path / "rules.toml").write_text(advice.paste)
+    with crawl.queue(retry_rules=tmp_path / "rules.toml") as queue:
+        assert "down for 15 days" in advice.message and report_at(queue, 15 * DAY, days=30).advice == []
+
+
+@only("sqlite")
+@pytest.mark.parametrize(("works", "pastes"), [(UP, ["max_per_host = 8"]), ("id % 2 = 0", [])])
+def test_a_limit_is_called_too_low_only_if_the_host_takes_all_it_gets(crawl, works, pastes):
+    with playing(crawl, pages("a.example", 100), retry_max_per_host=2) as play:
+        play.hours(range(8), works)
+        assert [each.paste.splitlines()[-1] for each in report_at(play.queue, 9, days=1).advice] == pastes
+
+
+@only("sqlite")
+@pytest.mark.parametrize(("fetched", "words"), [(0, "seems to have stopped"), (20, "cannot keep up")])
+def test_a_crawler_that_leaves_releases_pending_is_named(crawl, fetched, words):
+    with playing(crawl, pages("a.example", 200), retry_track="true") as play:
+        play.reset(0)
+        crawl.sql(f"UPDATE urls SET visited = 1 WHERE id <= {fetched}")
+        assert report_at(play.queue, 30, days=2).advice == []  # No reset has looked yet.
+        play.reset(30)
+        [advice] = report_at(play.queue, 30, days=2).advice
+    assert words in advice.message and f"{200 - fetched} released URLs" in advice.message
+
+
+@only("sqlite")
+def test_the_totals_stay_bounded_and_keep_the_busiest_hosts(crawl):
+    hosts = {f"h{number}.example": HostDay(number, 1) for number in range(2 * HOSTS_A_DAY)}
+    busy = Day(failed_again=len(hosts), hosts=hosts, outages=tuple(Outage(name, 1, 0) for name in hosts))
+    with crawl.create([]).queue() as queue, queue.database.connect() as conn:
+        add = partial(add_to_day, queue.state, conn)
+        for day in range(DAYS_KEPT + 5):
+            add(day * 86_400_000, busy if day == 9 else Day(failed_again=1))
+        days = read_days(queue.state, conn, range(1000))
+    assert sorted(days) == list(range(5, DAYS_KEPT + 5)) and days[9].failed_again == len(hosts)
+    assert set(days[9].hosts) == set(list(hosts)[HOSTS_A_DAY:]) and len(days[9].outages) == 100
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        ("getaddrinfo ENOTFOUND www.a.example", "getaddrinfo ENOTFOUND ..."),
+        ("connect ETIMEDOUT 192.0.2.1:443", "connect ETIMEDOUT ..."),
+        ("HTTP 503 for https://a.example/x?y=1\n  at fetch", "HTTP 503 for ..."),
+        ("timeout of 30000ms exceeded", "timeout of ...ms exceeded"),
+    ],
+)
+def test_errors_that_differ_only_in_particulars_are_of_one_kind(error, kind):
+    assert kind_of(error) == kind
