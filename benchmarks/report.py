@@ -32,7 +32,7 @@ def draw(crawl, page):
         write_page(review(queue, (), days_of(from_ms(simulation.START), now), now), page)
     with opened(shutil.which("chromium"), page) as (shown, _):
         shown.screenshot(
-            path=ROOT / "docs/report.png", full_page=True, clip={"x": 0, "y": 0, "width": 960, "height": 1180}
+            path=ROOT / "docs/report.png", full_page=True, clip={"x": 0, "y": 0, "width": 960, "height": 1140}
         )
 
 
