@@ -238,9 +238,9 @@ def explain(session: Session, url: str) -> None:
 
     Give a URL exactly as it is stored.
     """
-    from scheduler.cli import urls
+    from scheduler.cli import explain
 
-    urls.explain(session, url)
+    explain.explain(session, url)
 
 
 # Changing single URLs and hosts

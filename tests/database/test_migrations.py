@@ -32,6 +32,7 @@ def test_the_migrations_give_the_tables_that_the_code_uses(crawl):
     assert set(crawl.tables()) - set(declared) == {
         "urls",
         migrate.VERSION_TABLE,
+        "recrawl_attempts",
         "recrawl_hosts",
         "recrawl_run_details",
     }

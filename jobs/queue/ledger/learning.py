@@ -21,8 +21,10 @@ class Learner:
             after = self._controller.observe(before, observation.hosts[name], self._now, self._newest_key)
             if after != before:
                 changed[name] = after
-            if before.is_down != after.is_down:
-                self._outages.append(Outage(name, after.down_since, 0 if after.is_down else self._now))
+            if after.is_down and not before.is_down:
+                self._outages.append(Outage(name, after.down_since, ended_at=0))
+            elif before.is_down and not after.is_down:
+                self._outages.append(Outage(name, before.down_since, ended_at=self._now))
         return changed
 
     def from_new_rows(self) -> dict[str, HostState]:
