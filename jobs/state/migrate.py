@@ -32,9 +32,7 @@ def stored_revision(database: Database, schema: str | None) -> str | None:
     """None if the tables are not there, or hidden from this account: MySQL does not tell the two apart."""
     try:
         with database.connect() as conn:
-            revision = conn.scalar(
-                sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE, schema=schema))
-            )
+            revision = _newest_version(conn, schema)
     except (NoSuchTable, Denied):
         return None
     except LoginRefused:
@@ -59,6 +57,7 @@ def migrate(database: Database, schema: str | None) -> bool:
             with database.migrating() as conn:
                 if schema and not sa.inspect(conn).has_schema(schema):
                     conn.execute(sa.schema.CreateSchema(schema, if_not_exists=True))
+                _forget_overtaken_versions(conn, schema)
                 _upgrade(schema, "head", connection=conn)
             return True
         except DatabaseError as error:
@@ -69,6 +68,21 @@ def migrate(database: Database, schema: str | None) -> bool:
                 raise
             time.sleep(random.uniform(0.2, 0.6))
     return tries > 0
+
+
+def _version_table(schema: str | None) -> sa.TableClause:
+    return sa.table(VERSION_TABLE, sa.column("version_num", sa.Text), schema=schema)
+
+
+def _newest_version(conn: sa.Connection, schema: str | None) -> str | None:
+    return conn.scalar(sa.select(sa.func.max(_version_table(schema).c.version_num)))
+
+
+def _forget_overtaken_versions(conn: sa.Connection, schema: str | None) -> None:
+    """On Galera, a replica that loses the race to create our tables may leave a second row, which Alembic refuses."""
+    if sa.inspect(conn).has_table(VERSION_TABLE, schema) and (newest := _newest_version(conn, schema)):
+        table = _version_table(schema)
+        conn.execute(table.delete().where(table.c.version_num < newest))
 
 
 def verify_grants(state: State) -> None:
@@ -97,10 +111,14 @@ def migration_sql(database: Database, schema: str | None, start: str | None) -> 
 def _upgrade(schema: str | None, target: str, **options: object) -> None:
     """Without a `connection` among the options, the statements are only written out."""
     from alembic import command
+    from alembic.util import CommandError
 
     options |= {"version_table": VERSION_TABLE, "version_table_schema": schema}
     with _ALEMBIC_IN_USE:
-        command.upgrade(_alembic_config(options), target, sql="connection" not in options)
+        try:
+            command.upgrade(_alembic_config(options), target, sql="connection" not in options)
+        except CommandError as error:  # It has not found the version that it left.
+            raise DatabaseError(f"Another process is migrating the recrawl_* tables: {error}", "Try again.") from None
 
 
 def _alembic_config(options: dict[str, object]) -> "Config":
