@@ -45,7 +45,7 @@ def stored_revision(database: Database, schema: str | None) -> str | None:
             f"The recrawl_* tables are at version {revision}, from a later release; this one knows up to "
             f"{REVISIONS[-1]}. Upgrade recrawl."
         )
-    return None if revision is None else str(revision)
+    return revision
 
 
 def migrate(database: Database, schema: str | None) -> bool:
@@ -75,7 +75,8 @@ def _version_table(schema: str | None) -> sa.TableClause:
 
 
 def _newest_version(conn: sa.Connection, schema: str | None) -> str | None:
-    return conn.scalar(sa.select(sa.func.max(_version_table(schema).c.version_num)))
+    newest: str | None = conn.scalar(sa.select(sa.func.max(_version_table(schema).c.version_num)))
+    return newest
 
 
 def _forget_overtaken_versions(conn: sa.Connection, schema: str | None) -> None:
