@@ -77,7 +77,7 @@ def _host_row(name: str, state: HostState, outcomes: HostDay, skipped: int) -> H
 
 
 def outage_rows(state: State, outages: Iterable[Outage]) -> Iterator[OutageRow]:
-    """Newest first. A busy day may not have kept an outage's end, and then it is left out unless its host has it."""
+    """Newest first. An outage is left out if neither the totals nor its host's state say how it ended."""
     newest_first = sorted(outages, key=lambda outage: -outage.began_at)
     hosts = HostStates(state).read({outage.host for outage in newest_first})
     for name, began_at, ended_at in newest_first:
@@ -89,7 +89,7 @@ def outage_rows(state: State, outages: Iterable[Outage]) -> Iterator[OutageRow]:
 
 
 def _backlog(releaser: Releaser) -> Backlog:
-    """A plain reset needs neither URLs nor a key, and then we cannot tell the hosts."""
+    """It is empty if the table has no URL column or no key, which a reset without retry rules does not need."""
     try:
         urls = releaser.open_urls(with_errors=True)
         urls.reader()
@@ -101,7 +101,7 @@ def _backlog(releaser: Releaser) -> Backlog:
 
 
 def _worst_hosts(state: State, outcomes: Mapping[str, HostDay], skipped: Counter[str]) -> list[HostRow]:
-    """By their skipped URLs and their wasted releases. The busiest of the other hosts follow."""
+    """By their skipped URLs, plus how many more releases failed than finished. On a tie, the busier goes first."""
     wasted = Counter({name: max(0, host.failed_again - host.finished) for name, host in outcomes.items()})
     trouble = skipped + wasted
     candidates = (skipped.keys() | outcomes.keys()) - {""}
