@@ -1,17 +1,15 @@
 """From the environment and an env file to settings, or to a list of everything that is wrong with them."""
 
 import re
-from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import ValidationError
-from pydantic_settings import EnvSettingsSource
 
 from config import doubts
-from config.characters import INVISIBLE
+from config.characters import INVISIBLE, plain
 from config.database.url import DatabaseUrl
 from config.envfile import PREFIX, EnvFile, Given, read_env_file
 from config.errors import SettingsError
@@ -27,35 +25,20 @@ from config.times import parse_zone, system_zone
 
 SQL_JOB_DIGEST = "the digest of the SQL job "  # with the job's name, a key among the public settings
 FROM_AUTO = "RECRAWL_RETRY=auto"  # as the source of a setting
-_ENV_FILE, _TIMEZONE = variable("env_file"), variable("timezone")
+_ENV_FILE, _TIMEZONE, _RETRY = map(variable, ("env_file", "timezone", "retry"))
 
 
-class Source(EnvSettingsSource):
-    """Our variables from one place. It remembers where each was found, for messages and for `recrawl config`."""
-
-    def __init__(self, variables: Mapping[str, Given]) -> None:
-        super().__init__(Settings)
-        self.variables = {
-            name: Given(text, given.source)
-            for name, given in variables.items()
-            if name.upper().startswith(PREFIX) and (text := _cleaned(name, given.text))
-        }
-        # A name in lower case is another variable, and only gets a warning.
-        self.env_vars = {name.lower(): given.text for name, given in self.variables.items() if name.isupper()}
-
-    @classmethod
-    def of(cls, values: Mapping[str, str], source: str) -> "Source":
-        return cls({name: Given(text, source) for name, text in values.items()})
-
-    def leave_out(self, names: Collection[str]) -> None:
-        self.env_vars = {name: text for name, text in self.env_vars.items() if name.upper() not in names}
+def _ours(variables: Mapping[str, Given]) -> dict[str, Given]:
+    """An empty variable is the same as one that is unset."""
+    return {
+        name: Given(text, given.source)
+        for name, given in variables.items()
+        if name.upper().startswith(PREFIX) and (text := _cleaned(name, given.text))
+    }
 
 
-def zone_source(environ: Mapping[str, str]) -> Source:
-    """The zone for when RECRAWL_TIMEZONE is not set. Raises ValueError for a wrong TZ."""
-    named = unquote(environ.get("TZ", "").strip())
-    zone = str(parse_zone(named) if named else system_zone())
-    return Source.of({variable("timezone"): "/etc/localtime" if zone == "local" else zone}, "TZ" if named else "system")
+def _found_in(source: str, texts: Mapping[str, str]) -> dict[str, Given]:
+    return _ours({name: Given(text, source) for name, text in texts.items()})
 
 
 def _cleaned(name: str, text: str) -> str:
@@ -124,12 +107,10 @@ def load(
 ) -> Config:
     """With `needs_database=None`, a database is required only if a built-in job or an SQL job needs one."""
     problems: list[str] = []
-    sources, file = _sources(environ, env_file, problems)
-    settings = _validated(sources, problems)
-    if settings.retry == "auto":
-        sources.append(Source.of({variable(name): text for name, text in AUTO_RETRY.items()}, FROM_AUTO))
-        settings = _validated(sources, problems)
-    given = ChainMap(*(source.variables for source in sources))
+    given, file = _gathered(environ, env_file, problems)
+    if _RETRY in given and plain(given[_RETRY].text).lower() == "auto":
+        given = _found_in(FROM_AUTO, {variable(name): text for name, text in AUTO_RETRY.items()}) | given
+    settings = _validated(given, problems)
     url = _checked_together(settings, needs_database, problems)
     family = url.family if url else None
 
@@ -154,49 +135,52 @@ def load(
     return config
 
 
-def _sources(environ: Mapping[str, str], env_file: Path | None, problems: list[str]) -> tuple[list[Source], EnvFile]:
-    """The sources, strongest first."""
-    sources = [
-        Source.of({_ENV_FILE: str(env_file or "")}, "--env-file"),
-        environment := Source.of(environ, "environment"),
-    ]
+def _gathered(
+    environ: Mapping[str, str], env_file: Path | None, problems: list[str]
+) -> tuple[dict[str, Given], EnvFile]:
+    """Our variables. The option wins over the environment, and that wins over the file."""
+    given = _found_in("environment", environ) | _found_in("--env-file", {_ENV_FILE: str(env_file or "")})
     file = EnvFile()
     if env_file:
         file = read_env_file(env_file, "--env-file")
-    elif named := environment.variables.get(_ENV_FILE):
+    elif named := given.get(_ENV_FILE):
         file = read_env_file(Path(named.text), _ENV_FILE)
     problems += file.problems
-    sources.append(Source(file.variables))
-    if not any(_TIMEZONE in source.variables for source in sources):
-        try:
-            sources.append(zone_source(environ))
-        except ValueError as error:
-            problems.append(f"TZ: {error} Or set RECRAWL_TIMEZONE.")
-            sources.append(Source.of({_TIMEZONE: "UTC"}, "TZ"))
-    return sources, file
+    given = _ours(file.variables) | given
+    if _TIMEZONE not in given:
+        given[_TIMEZONE] = _default_zone(environ, problems)
+    return given, file
 
 
-def _validated(sources: Sequence[Source], problems: list[str]) -> Settings:
+def _default_zone(environ: Mapping[str, str], problems: list[str]) -> Given:
+    named = unquote(environ.get("TZ", "").strip())
+    try:
+        zone = str(parse_zone(named) if named else system_zone())
+    except ValueError as error:
+        problems.append(f"TZ: {error} Or set RECRAWL_TIMEZONE.")
+        return Given("UTC", "TZ")
+    return Given("/etc/localtime" if zone == "local" else zone, "TZ" if named else "system")
+
+
+def _validated(given: Mapping[str, Given], problems: list[str]) -> Settings:
     """Wrong values are noted and left out, so that the checks across settings still run."""
+    texts = {name: given[name].text for name in map(variable, Settings.model_fields) if name in given}
     wrong = {}
     try:
-        settings = Settings.from_sources(sources)
+        settings = Settings.from_variables(texts)
     except ValidationError as invalid:
         for error in invalid.errors(include_input=False):
             message = error["msg"].removeprefix("Value error, ").replace("Input should be", "it should be")
             message = re.sub("a valid boolean.*", "true or false", message)
             wrong[variable(str(error["loc"][0]))] = message if message[-1] in ".?" else f"{message}."
-    given = ChainMap(*(source.variables for source in sources))
-    in_use = {name for source in sources for name in source.env_vars}
-    for name in map(variable, Settings.model_fields):
-        if name in given and name.lower() in in_use and not is_utf8(given[name].text):
+    for name, text in texts.items():
+        if not is_utf8(text):
             wrong[name] = "it is not valid UTF-8. Retype it, or save its file as UTF-8."
     if not wrong:
         return settings
     problems += [f"{name}: {message}" for name, message in wrong.items()]
-    for source in sources:
-        source.leave_out(wrong)
-    return Settings.from_sources([*sources, Source.of({_TIMEZONE: "UTC"}, "default")])
+    right = {name: text for name, text in texts.items() if name not in wrong}
+    return Settings.from_variables({_TIMEZONE: "UTC"} | right)
 
 
 def _checked_together(settings: Settings, needs_database: bool | None, problems: list[str]) -> DatabaseUrl | None:

@@ -3,13 +3,13 @@
 The settings come in groups, so that a part of the program can ask for just the group that it reads.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from config import values as v
 from config.database.url import DatabaseUrl
@@ -217,9 +217,11 @@ class Settings(
     env_file: Path | None = None
 
     @classmethod
-    def from_sources(cls, sources: Sequence[PydanticBaseSettingsSource]) -> "Settings":
-        """The first source that has a variable decides it."""
-        return cls(sources=sources)  # type: ignore[call-arg]
+    def from_variables(cls, variables: Mapping[str, str]) -> "Settings":
+        """`variables` stand in for the environment, because they may come from an env file or a daemon too."""
+        source = EnvSettingsSource(cls)
+        source.env_vars = {name.lower(): text for name, text in variables.items()}
+        return cls(**source())
 
     @classmethod
     def settings_customise_sources(
@@ -229,8 +231,8 @@ class Settings(
         *_: PydanticBaseSettingsSource,
         **__: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """This hook belongs to the class, so the sources of one call can reach it only among the arguments."""
-        return tuple(init_settings().get("sources", [init_settings]))
+        """The process's own environment counts only through `from_variables`."""
+        return (init_settings,)
 
     @property
     def has_queue_jobs(self) -> bool:

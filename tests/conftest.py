@@ -1,9 +1,12 @@
-"""`crawl` is an empty database. How a test chooses its kinds:
+"""`crawl` is a new database. How a test chooses its kinds:
 
 - `@only("mysql", ...)` narrows the kinds that it can run on.
 - Each case runs on one of them, and cases take different ones. With `--every-database` it runs on all.
 - `@every_database` is for a test in which the kind matters. `make test-slow` runs it on the other dialects too.
   MySQL and MariaDB are one dialect, and cases take turns at the two.
+
+Our own tables are there already, from the script of `recrawl migrate --sql`, which is far quicker than a migration.
+A test that is marked `@first_install` starts without them.
 """
 
 import functools
@@ -33,7 +36,11 @@ def only(*kinds):
 
 
 on_servers = only(*KINDS[:3])
-own_server, every_database = pytest.mark.own_server, pytest.mark.every_database
+own_server, every_database, first_install = (
+    pytest.mark.own_server,
+    pytest.mark.every_database,
+    pytest.mark.first_install,
+)
 
 
 def missing(what, how):
@@ -64,6 +71,8 @@ def crawl(request, own_server_of, tmp_path):
     kind = request.param
     is_own = kind != "sqlite" and request.node.get_closest_marker("own_server")
     with Crawl(own_server_of(kind) if is_own else server_of(kind), tmp_path) as crawl:
+        if not request.node.get_closest_marker("first_install"):
+            crawl.install()
         yield crawl
         print(crawl.logs())  # pytest shows this only if the test has failed
 

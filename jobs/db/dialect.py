@@ -186,9 +186,3 @@ def explain(conn: sa.Connection, statement: sa.Executable, keyword: str = "EXPLA
         cursor = result.cursor  # SQLAlchemy would give the plan's columns the names of the statement's own
         names = [column[0] for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
-
-
-def require_grant(conn: sa.Connection, statement: Query | sa.Update | sa.Delete | sa.Insert) -> None:
-    """The server checks the grants for a statement that it only plans."""
-    statement = statement if isinstance(statement, sa.Insert) else statement.where(sa.false())
-    conn.execute(statement, execution_options={PREFIX_OPTION: "EXPLAIN "}).close()

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import sqlalchemy as sa
 
 from jobs.db.database import Database
-from jobs.db.dialect import require_grant
 from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, NoSuchTable, StateError
 from jobs.state.tables import State
 
@@ -87,13 +86,16 @@ def _forget_overtaken_versions(conn: sa.Connection, schema: str | None) -> None:
 
 
 def verify_grants(state: State) -> None:
+    """The server checks the grants for a statement that it only plans."""
     try:
         with state.database.connect() as conn:
-            for table in state.metadata.tables.values():
-                columns = [column for column in table.c if column.name != "id"]
-                require_grant(conn, table.insert().from_select(columns, sa.select(*columns).where(sa.false())))
-                require_grant(conn, table.update().values(queue=table.c.queue))
-                require_grant(conn, table.delete())
+            for table in map(conn.dialect.identifier_preparer.format_table, state.metadata.tables.values()):
+                for write in (
+                    f"INSERT INTO {table} SELECT * FROM {table}",
+                    f"UPDATE {table} SET queue = queue",
+                    f"DELETE FROM {table}",
+                ):
+                    conn.exec_driver_sql(f"EXPLAIN {write} WHERE 1 = 0").close()
     except Denied as error:
         raise refusal(error) from None
 

@@ -9,7 +9,9 @@ import pytest
 from config.jobfiles.crontab import parse_crontab
 from config.settings import Settings
 from jobs.admin.check import crontab
-from tests.conftest import only
+from tests.conftest import first_install, only
+
+pytestmark = first_install
 
 # The table, its columns, the status column, and the values of a pending, a finished, a skipped and another row.
 SHAPES = {

@@ -8,12 +8,12 @@ from contextlib import ExitStack, suppress
 import pytest
 import sqlalchemy as sa
 
-from tests.conftest import missing, only, program, server_class
+from tests.conftest import first_install, missing, only, program, server_class
 from tests.support.crawl import Crawl, fail_again
 from tests.support.proxy import Proxy
 from tests.support.servers import UNPRIVILEGED, free_port, wait_for
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, first_install]
 ROWS = 6000
 
 

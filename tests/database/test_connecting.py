@@ -4,9 +4,11 @@ import subprocess
 
 import pytest
 
-from tests.conftest import every_database, on_servers, only, program, server_class
+from tests.conftest import every_database, first_install, on_servers, only, program, server_class
 from tests.support.crawl import Crawl
 from tests.support.servers import UNPRIVILEGED, free_port, wait_for
+
+pytestmark = first_install
 
 EVERYTHING = {"mysql": "ALL ON *", "postgres": "postgres"}
 

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from jobs.queue.tables.hosts import Host, HostList, host_of_entry, host_of_url
-from tests.conftest import every_database, on_servers, only
+from tests.conftest import every_database, first_install, on_servers, only
 from tests.support.crawl import OnBatch
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
@@ -273,6 +273,7 @@ def test_an_orms_table_is_cleared_kept_and_added_to(crawl):
     assert crawl.sql(state) == [(True, False), (False, True)]
 
 
+@first_install
 def test_only_migrate_creates_the_list_and_add_never_shortens(crawl):
     crawl.create(A_AND_B)
     crawl.settings |= {"cooldown_enabled": "true", "cooldown_timezone": "UTC"}

@@ -6,9 +6,11 @@ import pytest
 
 from config.database.url import DatabaseUrl
 from config.loading import load
-from tests.conftest import only, program, server_class, server_of
+from tests.conftest import first_install, only, program, server_class, server_of
 from tests.support.crawl import Crawl
 from tests.support.servers import UNPRIVILEGED, free_port
+
+pytestmark = first_install
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_a_locked_table_fails_the_run_rather_than_hanging_it(crawl, shorten):
 
 @only("sqlite")
 def test_a_sqlite_writer_is_waited_for(crawl):
-    crawl.create([-1, -1]).cli("migrate")
+    crawl.create([-1, -1])
     with crawl.engine.begin() as crawler:
         crawler.exec_driver_sql("UPDATE urls SET visited = 1 WHERE id = 1")
         daemon = crawl.start("serve", reset_schedule="@every 1s")

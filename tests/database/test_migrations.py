@@ -7,10 +7,10 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from jobs.state import migrate
-from tests.conftest import every_database, on_servers
+from tests.conftest import every_database, first_install, on_servers
 from tests.support.servers import wait_for
 
-pytestmark = every_database
+pytestmark = [every_database, first_install]
 
 
 def test_many_processes_migrate_at_once_beside_the_crawlers_own_alembic(crawl):

@@ -6,11 +6,12 @@ import signal
 import pytest
 
 from jobs.sweep.pages import PAGE_ROWS
-from tests.conftest import every_database, on_servers, only
+from tests.conftest import every_database, first_install, on_servers, only
 from tests.support.crawl import OnBatch
 
 
 @every_database
+@first_install
 def test_the_table_ends_as_after_the_cron_line(crawl):
     rows = random.Random(1).choices([-1, 0, 1, 2, None], [6, 1, 2, 1, 1], k=12000)
     crawl.create(rows).create(rows, table="twin")
@@ -27,6 +28,7 @@ def test_counts_at_the_edges_of_batches_and_pages(crawl, count):
     assert crawl.statuses() == [0] * count
 
 
+@first_install
 def test_a_dry_run_writes_nothing(crawl):
     report = crawl.create([-1, 1, -1]).report("run", "reset", "--dry-run")
     assert (report["dry_run"], report["rows_affected"]) == (True, 2)
@@ -67,6 +69,7 @@ def test_rows_added_in_mid_run_wait_for_the_next(crawl):
         ({"reset_schedule": "0 5 30 2 *"}, "RECRAWL_RESET_SCHEDULE"),
     ],
 )
+@first_install
 def test_wrong_settings_exit_2_and_change_nothing(crawl, wrong, message):
     crawl.create([-1])
     assert message in crawl.report("run", "reset", code=2, **wrong)["error"]["message"]
@@ -76,6 +79,7 @@ def test_wrong_settings_exit_2_and_change_nothing(crawl, wrong, message):
 
 
 @on_servers
+@first_install
 def test_a_missing_grant_is_found_before_the_night(crawl):
     url = crawl.create([-1]).account("SELECT ON urls")
     for command in (["check"], ["serve"], ["run", "reset"]):

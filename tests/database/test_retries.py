@@ -11,7 +11,7 @@ import pytest
 from jobs.queue import judge
 from jobs.state.runs import newest_runs
 from jobs.sweep import pages
-from tests.conftest import every_database, only
+from tests.conftest import every_database, first_install, only
 from tests.support.crawl import OnBatch, run_on
 from tests.support.proxy import Proxy
 from tests.support.retry_model import generated_case
@@ -128,6 +128,7 @@ def test_a_run_does_not_bring_back_attempts_that_were_revived_after_it_read_them
     assert (result.counts.rows_affected, crawl.value("SELECT COUNT(*) FROM recrawl_url_states")) == (2000, 0)
 
 
+@first_install
 def test_explain_gives_the_one_reason_and_the_time(crawl):
     hosts = ("parked", "cooling", "waiting", "capped", "capped", "done")
     crawl.create([(f"https://{host}.example/{n}", -1 if n in (1, 3) else 1) for n, host in enumerate(hosts, 1)])

@@ -12,7 +12,7 @@ import pytest
 import sqlalchemy as sa
 
 from jobs.sweep import pace, pages
-from tests.conftest import KINDS, every_database, on_servers, only, server_class
+from tests.conftest import KINDS, every_database, first_install, on_servers, only, server_class
 from tests.support.crawl import Crawl
 
 pytestmark = every_database
@@ -269,6 +269,7 @@ def test_soft_deleted_rows_and_a_foreign_key_to_an_unreadable_table(crawl):
 
 
 @on_servers
+@first_install
 def test_a_table_in_another_schema(crawl):
     other = f"{crawl.name}_other"
     crawl.sql(f"CREATE SCHEMA {other}", f"CREATE TABLE {other}.urls (id INT PRIMARY KEY, visited INT)")
@@ -280,6 +281,7 @@ def test_a_table_in_another_schema(crawl):
 
 @pytest.mark.parametrize("kind", MYSQL)
 @pytest.mark.slow
+@first_install
 def test_a_statement_binlog(kind, tmp_path):
     with server_class(kind)("--log-bin=bin", "--binlog-format=STATEMENT") as server, Crawl(server, tmp_path) as crawl:
         keys = itertools.cycle(range(2, 2000, 2))

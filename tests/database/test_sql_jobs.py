@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.conftest import on_servers, only
+from tests.conftest import first_install, on_servers, only
 from tests.support.crawl import run_on
 from tests.support.processes import ROOT
 from tests.support.servers import wait_for
@@ -16,6 +16,7 @@ WHOLE = "INSERT INTO t (id) SELECT MAX(id) + 1 FROM t"
 
 
 @only("mariadb", "sqlite")
+@first_install
 def test_the_commands_cover_sql_jobs_without_a_url_table(crawl, tmp_path):
     create_counters(crawl, 5)
     write_jobs(crawl, tmp_path, "0 5 * * *", bump=BATCHED, grow=WHOLE)
@@ -62,6 +63,7 @@ def test_the_daemon_runs_pauses_and_reloads_them(crawl, tmp_path):
     assert counters(crawl) == {} and daemon.stop() == 0
 
 
+@first_install
 def test_a_wrong_name_shows_before_anything_is_changed(crawl, tmp_path):
     create_counters(crawl, 5)
     write_jobs(crawl, tmp_path, good=BATCHED, column="UPDATE t SET nope = 1", table="INSERT INTO nope VALUES (1)")

@@ -10,7 +10,7 @@ import pytest
 from config.times import EPOCH, utc_now
 from jobs.errors import MappingError
 from jobs.run.listener import Listener
-from tests.conftest import every_database, on_servers, only
+from tests.conftest import every_database, first_install, on_servers, only
 from tests.support.crawl import RARELY, run_on
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
@@ -135,6 +135,7 @@ def create_routines(crawl):
 
 
 @every_database
+@first_install
 def test_check_and_a_dry_run_change_nothing(crawl, tmp_path):
     if crawl.server:
         create_routines(crawl)

@@ -13,7 +13,7 @@ import pytest
 
 from scheduler.observe.logs import printable
 from scheduler.observe.queue_counter import next_count_at
-from tests.conftest import on_servers, only, program
+from tests.conftest import first_install, on_servers, only, program
 from tests.support.clock import fake_clock
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
@@ -60,6 +60,7 @@ def test_promtool_accepts_the_metrics(crawl):
 
 
 @on_servers
+@first_install
 def test_it_outlives_a_database_that_is_down_at_start_or_later(crawl):
     crawl.create([-1])
     with Proxy(crawl.server.port) as proxy:

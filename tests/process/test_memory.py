@@ -8,7 +8,7 @@ from benchmarks.retries import measured
 from jobs.admin import listing
 from jobs.admin.forecast import Forecast
 from jobs.queue.tables.hosts import host_of_entry, host_of_url
-from tests.conftest import only
+from tests.conftest import first_install, only
 from tests.database.test_retries import START
 
 pytestmark = pytest.mark.slow
@@ -39,6 +39,7 @@ def test_huge_hosts_and_urls(crawl):
 
 
 @only("sqlite")
+@first_install
 def test_half_a_million_hosts_under_a_cap(crawl):
     fill(crawl, 500_000, "'https://www.host-' || n || '.example/page'")
     process, peak = measured(crawl, "run", "reset", "--dry-run", "--json", retry_max_per_host=10)

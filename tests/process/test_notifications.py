@@ -284,7 +284,7 @@ def test_known_secrets_are_masked_output_stays_text_and_an_edit_closes_the_notic
 @pytest.mark.slow
 def test_a_daemon_that_has_worked_outlasts_a_restart_into_a_refusal(crawl, web, tmp_path, hasty, change):
     tables = "ALL TABLES IN SCHEMA public" if crawl.kind == "postgres" else "*"
-    crawl.create([-1]).cli("migrate")
+    crawl.create([-1])
     crawl.settings |= {"database_url": crawl.account(f"SELECT, INSERT, UPDATE, DELETE ON {tables}")}
     crawl.settings |= {"crontab": write_crontab(tmp_path), "notify_url": web.url, "reset_schedule": "@every 1s"}
     first = crawl.start("serve")

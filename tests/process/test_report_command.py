@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.conftest import every_database, only, program
+from tests.conftest import every_database, first_install, only, program
 from tests.support.browser import opened
 from tests.support.play import pages
 from tests.support.receivers import WebServer
@@ -38,6 +38,7 @@ def test_a_report_and_a_hosts_story_as_json_and_as_text(crawl):
 
 
 @only("sqlite")
+@first_install
 def test_without_tracking_or_urls_it_shows_what_it_has(crawl):
     crawl.sql("CREATE TABLE urls (visited INT)", "INSERT INTO urls VALUES (-1), (-1), (1)")
     assert "nothing to report yet" in crawl.cli("report").out and crawl.tables() == ["urls"]

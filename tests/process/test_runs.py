@@ -9,7 +9,7 @@ import pytest
 from jobs.run.listener import Listener
 from jobs.state.checkpoint import retry_delay
 from jobs.state.job_states import register
-from tests.conftest import every_database, only
+from tests.conftest import every_database, first_install, only
 from tests.support.crawl import RARELY, fail_again
 from tests.support.servers import wait_for
 
@@ -26,6 +26,7 @@ def daemon_at(crawl, now, **variables):
 
 
 @every_database
+@first_install
 def test_three_replicas_started_at_once_give_one_run_per_time(crawl):
     crawl.create([-1] * 500, audited=True)
     with crawl.writing(fail_again, pause=0.02):
@@ -42,6 +43,7 @@ def test_three_replicas_started_at_once_give_one_run_per_time(crawl):
     assert not any(" error " in daemon.err for daemon in daemons), [daemon.err for daemon in daemons]
 
 
+@first_install
 def test_downtime_gives_one_run_but_a_first_install_and_a_new_schedule_none(crawl):
     crawl.create([-1])
     assert daemon_at(crawl, DAY_ONE) == []

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.conftest import only
+from tests.conftest import first_install, only
 from tests.support.crawl import RARELY, run_on
 from tests.support.servers import wait_for
 
@@ -24,6 +24,7 @@ def daemons(crawl, **variables):
     return crawl.report("status", **variables)["daemons"]
 
 
+@first_install
 def test_status_says_whether_a_daemon_is_alive(crawl):
     crawl.create([-1]).settings["reset_schedule"] = RARELY
     text = crawl.cli("status").out
@@ -57,6 +58,7 @@ def test_an_overdue_job_is_named(crawl):
 
 @only("postgres", "sqlite")
 @pytest.mark.parametrize("change", ["RENAME COLUMN visited TO seen", "RENAME TO pages"])
+@first_install
 def test_a_broken_mapping_hides_no_job(crawl, change):
     crawl.create([-1]).run()
     crawl.sql(f"ALTER TABLE urls {change}")
@@ -67,6 +69,7 @@ def test_a_broken_mapping_hides_no_job(crawl, change):
 
 
 @only("sqlite")
+@first_install
 def test_crontab_jobs_alone_have_a_status(crawl, tmp_path):
     (tmp_path / "crontab").write_text("# name: backup\n@every 1s exit 1\n")
     alone = {"crontab": tmp_path / "crontab", "reset_schedule": "off"}
@@ -81,6 +84,7 @@ def test_crontab_jobs_alone_have_a_status(crawl, tmp_path):
     assert "backup is failing" in done.out and "does not use the daemon's RECRAWL_CRONTAB" in done.err
 
 
+@first_install
 def test_rows_outside_the_filter_are_shown(crawl):
     crawl.create([-1, -1, -1, 1, 0]).sql(
         "UPDATE urls SET releases = CASE id WHEN 2 THEN 9 WHEN 5 THEN 0 END WHERE id > 1"

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.conftest import every_database, only, server_of
+from tests.conftest import every_database, first_install, only, server_of
 from tests.support import released
 from tests.support.crawl import RARELY, Crawl
 from tests.support.processes import Process
@@ -17,7 +17,7 @@ from tests.support.receivers import WebServer
 from tests.support.servers import free_port, wait_for
 from tests.support.sql_jobs import counters, create_counters, write_jobs
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, first_install]
 
 # The values of these keys differ from one call to the next, or are prose.
 VARYING = {"started_at", "finished_at", "duration_seconds", "instance", "message", "overdue_seconds"}

@@ -14,10 +14,12 @@ import yaml
 
 from config.loading import load
 from config.settings import Settings, variable
-from tests.conftest import only, program
+from tests.conftest import first_install, only, program
 from tests.support.kubernetes import api_server, cluster_tool
 from tests.support.processes import EXECUTABLE, ROOT, environment, http_get
 from tests.support.servers import free_port, wait_for
+
+pytestmark = first_install
 
 DEPLOY = ROOT / "deploy"
 

@@ -14,12 +14,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.conftest import only, program
+from tests.conftest import first_install, only, program
 from tests.support.clock import fake_clock
 from tests.support.processes import ROOT
 from tests.support.servers import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, first_install]
 
 FAULTS = ("limited", "dated", "blocked", "empty", "slow")
 AN_HOUR_OFF = "closed"  # this page fails once, and its host then cools until the test ends that

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from tests.conftest import only, program
+from tests.conftest import first_install, only, program
 from tests.project.test_node_example import example  # noqa: F401
 from tests.support.servers import free_port, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, first_install]
 
 
 def crawl_everything(crawl, folder, **variables):

@@ -3,10 +3,12 @@
 import re
 from datetime import timedelta
 
-from tests.conftest import on_servers
+from tests.conftest import first_install, on_servers
 from tests.support.processes import ROOT
 from tests.support.receivers import WebServer
 from tests.support.servers import wait_for
+
+pytestmark = first_install
 
 
 @on_servers

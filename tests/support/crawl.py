@@ -14,6 +14,7 @@ from jobs.assembly import Assembly
 from jobs.catalog import BUILT_IN_NAMES, all_jobs, find_job
 from jobs.run.listener import Listener
 from jobs.state.job_states import register
+from jobs.state.migrate import migration_sql
 from tests.support.processes import Process, environment
 from tests.support.servers import wait_for
 
@@ -36,6 +37,7 @@ COUNT_RELEASES = {
         "BEGIN UPDATE urls SET releases = releases + 1 WHERE id = NEW.id; END"
     ],
 }
+_install_scripts = {}  # by dialect
 
 
 class Queue(Assembly):
@@ -71,6 +73,17 @@ class Crawl:
             process.close()
         if self._last_queue:
             self._last_queue.close()
+
+    def install(self):
+        """Creates our tables as a DBA would."""
+        if self.family not in _install_scripts:
+            with closing(Queue(self._config({}))) as queue:
+                _install_scripts[self.family] = migration_sql(queue.database, None, None).split(";\n")[:-1]
+        with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT", no_parameters=True) as conn:
+            if not self.server:
+                conn.exec_driver_sql("PRAGMA synchronous = OFF")
+            for statement in _install_scripts[self.family]:
+                conn.exec_driver_sql(statement)
 
     def sql(self, *statements, **parameters):
         with self.engine.begin() as conn:
