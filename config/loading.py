@@ -192,10 +192,8 @@ def _checked_together(settings: Settings, needs_database: bool | None, problems:
             read_secret()
     if needs_database is None:
         needs_database = settings.has_queue_jobs or bool(settings.sql_jobs)
-    if (needs_database or settings.has_database) and not reported & {
-        "RECRAWL_DATABASE_URL",
-        "RECRAWL_DATABASE_URL_FILE",
-    }:
+    has_a_wrong_url = "RECRAWL_DATABASE_URL" in reported or "RECRAWL_DATABASE_URL_FILE" in reported
+    if (needs_database or settings.has_database) and not has_a_wrong_url:
         with _noted_in(problems):
             return settings.connection()
     return None

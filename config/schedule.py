@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
+from itertools import pairwise
 
 from cronsim import CronSim, CronSimError
 
@@ -30,15 +31,9 @@ _FIELDS = {
 }
 _TIMES_COMPARED = 50
 _TERM = r"(\*|([0-9]{1,2}|[a-z]{3})(-([0-9]{1,2}|[a-z]{3}))?)(/[0-9]{1,4})?"
-_NUMBERS = {
-    **{name: number for number, name in enumerate(["sun", "mon", "tue", "wed", "thu", "fri", "sat"])},
-    **{
-        name: number
-        for number, name in enumerate(
-            ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"], 1
-        )
-    },
-}
+_WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_NUMBERS = dict(zip(_WEEKDAYS, range(7), strict=True)) | dict(zip(_MONTHS, range(1, 13), strict=True))
 
 
 class NeverFires(ValueError):
@@ -131,6 +126,10 @@ class Schedule:
         while len(times) < count and (time := self.next_after(times[-1] if times else moment)):
             times.append(time)
         return times
+
+    def gaps(self, moment: datetime, count: int) -> list[timedelta]:
+        """Between the next times after `moment`."""
+        return [later - earlier for earlier, later in pairwise(self.upcoming(moment, count + 1))]
 
     def latest(self, *, after: datetime, until: datetime) -> datetime | None:
         """The last time in (after, until]. Found going forwards, as cronsim skips a run going backwards."""

@@ -2,5 +2,5 @@
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 URL`, `2 URLs`."""
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    """`1 URL`, `2,000 URLs`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from config.errors import RecrawlError
+from jobs.errors import Interrupted
 
 RunStatus = Literal["running", "success", "partial", "failure", "interrupted"]
 Throttled = Literal["idle", "busy", "replica_lag"]
@@ -56,6 +57,10 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, error: RecrawlError) -> "Failure":
         return cls(error.code, str(error), error.exit_status, error.is_final)
+
+    @property
+    def status(self) -> RunStatus:
+        return "interrupted" if self.code == Interrupted.code else "failure"
 
 
 @dataclass(frozen=True, kw_only=True)

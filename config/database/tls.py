@@ -42,11 +42,8 @@ class Tls:
     @classmethod
     def from_options(cls, options: dict[str, str]) -> "Tls":
         """The strictest mode that any option asks for. A CA that is named is always verified."""
-        ca, cert, key = (
-            options.get("sslca") or options.get("sslrootcert"),
-            options.get("sslcert"),
-            options.get("sslkey"),
-        )
+        ca = options.get("sslca") or options.get("sslrootcert")
+        cert, key = options.get("sslcert"), options.get("sslkey")
         if cert and not key and not ca:  # Prisma's `sslcert` is the CA
             ca, cert = cert, None
         asked = {_asked(name, options[name]) for name in _ASKS if name in options}

@@ -123,9 +123,8 @@ def revive(
                 yield list(page)
             elif ids:
                 rows = urls.read(list(ids))
-                yield [
-                    ids[key] for key, of in zip(rows.keys, rows.hosts, strict=True) if key in ids and of and of in scope
-                ]
+                hosts = dict(zip(rows.keys, rows.hosts, strict=True))
+                yield [key_id for key, key_id in ids.items() if (its_host := hosts.get(key)) and its_host in scope]
 
     chunks = filter(None, wanted())
     return sum(len(ids) if dry_run else state.database.write(partial(attempts.forget, ids=ids)) for ids in chunks)

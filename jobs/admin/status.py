@@ -104,6 +104,7 @@ def _job_status(
     job: Job, jobs: Sequence[Job], overview: Overview, last_run: RunResult | None, now: datetime
 ) -> JobStatus:
     stored, holder = overview.jobs.get(job.name, JobState()), overview.running.get(job.name)
+    unleased_on = last_run.instance if last_run and last_run.status == "running" else None
     has_an_end = stored.is_paused(now) and stored.paused_until != UNTIL_RESUMED
     return JobStatus(
         name=job.name,
@@ -112,11 +113,7 @@ def _job_status(
         last_run=last_run,
         last_success_at=stored.last_success_at,
         overdue=stored.overdue(job.schedule, now) if stored.schedule == job.schedule.identity else timedelta(),
-        running_on=holder.instance
-        if holder
-        else last_run.instance
-        if last_run and last_run.status == "running"
-        else None,
+        running_on=holder.instance if holder else unleased_on,
         waiting_for=ahead.job if (ahead := waiting_for(job, jobs, overview, now)) else None,
         is_paused=stored.is_paused(now),
         paused_until=stored.paused_until if has_an_end else None,

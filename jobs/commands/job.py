@@ -46,11 +46,7 @@ class CommandJob(Job):
             report = self._tries(stop, lock, retries=0 if is_manual else self.options.retries or 0)
             result = replace(
                 result,
-                status="success"
-                if report.failure is None
-                else "interrupted"
-                if report.failure is STOPPED
-                else "failure",
+                status=report.failure.status if report.failure else "success",
                 finished_at=utc_now(),
                 duration_seconds=time.monotonic() - began,
                 report=report,

@@ -37,9 +37,8 @@ class ForeignKey(NamedTuple):
 class Catalogue:
     tables: frozenset[str] = frozenset()  # the views too
     without_transactions: frozenset[str] = frozenset()
-    views: Mapping[str, str] = field(
-        default_factory=dict
-    )  # text that names what each reads; empty if this account may not see it
+    # For each view, text that names what it reads. It is empty if this account may not see it.
+    views: Mapping[str, str] = field(default_factory=dict)
     triggers: tuple[Trigger, ...] = ()
     foreign_keys: tuple[ForeignKey, ...] = ()
     heirs: tuple[tuple[str, str], ...] = ()  # a table, and a partition of it or a table that inherits from it

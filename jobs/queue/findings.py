@@ -1,9 +1,7 @@
 """What `recrawl check` says of the retry settings."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
-from itertools import pairwise
 
 from config.retry_rules import Rule
 from config.schedule import Schedule
@@ -22,7 +20,8 @@ def policy_findings(
         yield Finding("ok", "retries", "Each host's limit is learned. One that seems down is probed at least daily.")
     elif probe:
         yield Finding("ok", "retries", f"A host that seems down is probed after {_waits(probe)}.")
-        if (interval := _usual_interval(schedule, now)) and interval > probe[0]:
+        gaps = sorted(schedule.gaps(now, _RUNS_SAMPLED))
+        if gaps and (interval := gaps[(len(gaps) - 1) // 2]) > probe[0]:
             yield Finding(
                 "warning",
                 "retries",
@@ -45,11 +44,3 @@ def policy_findings(
 def _waits(waits: Sequence[timedelta]) -> str:
     *first, last = map(format_duration, waits)
     return f"{', '.join(first)}, and from then on {last}" if first else f"{last} each time"
-
-
-def _usual_interval(schedule: Schedule, now: datetime) -> timedelta | None:
-    times: list[datetime] = []
-    while len(times) < _RUNS_SAMPLED and (following := schedule.next_after(times[-1] if times else now)):
-        times.append(following)
-    seconds = [later.timestamp() - earlier.timestamp() for earlier, later in pairwise(times)]
-    return timedelta(seconds=statistics.median_low(seconds)) if seconds else None

@@ -20,7 +20,7 @@ from jobs.queue.ledger.host_states import HostStates
 from jobs.queue.ledger.learning import Learner
 from jobs.queue.ledger.outcomes import Observer
 from jobs.queue.policy.crawler_pace import CrawlerPace
-from jobs.queue.policy.decision import Policy, by_reason
+from jobs.queue.policy.decision import Policy, held_text
 from jobs.queue.selection import HostTally, Recorder, RetrySelection
 from jobs.queue.tables.cooldowns import CooldownTable
 from jobs.queue.tables.hosts import HostList
@@ -163,8 +163,8 @@ def _stored_pace(state: State) -> CrawlerPace:
 def release_summary(result: RunResult) -> list[str]:
     counts, noted = result.counts, result.report.outcomes_noted
     sentences = [f"{counted(counts.rows_affected, 'URL')} {'would be ' if result.dry_run else ''}put back to pending."]
-    if held := [f"{count} {reason}" for reason, count in by_reason(counts.held).items() if count]:
-        sentences.append(f"Held: {', '.join(held)}.")
+    if held := held_text(counts.held):
+        sentences.append(f"Held: {held}.")
     if noted.finished or noted.failed_again:
         sentences.append(f"Of earlier releases, {noted.finished} finished and {noted.failed_again} failed again.")
     if counts.urls_unparsed:

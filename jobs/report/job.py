@@ -41,8 +41,5 @@ class ReportJob(DatabaseJob):
 
     def _longest_gap(self, now: datetime) -> timedelta:
         """In whole days, of which a change of the clocks makes no more."""
-        longest = _DAY
-        for _ in range(_TIMES_SAMPLED):
-            if following := self.schedule.next_after(now):
-                longest, now = max(longest, following - now), following
+        longest = max([_DAY, *self.schedule.gaps(now, _TIMES_SAMPLED)])
         return round(longest / _DAY) * _DAY

@@ -102,12 +102,12 @@ def _backlog(releaser: Releaser) -> Backlog:
 
 def _worst_hosts(state: State, outcomes: Mapping[str, HostDay], skipped: Counter[str]) -> list[HostRow]:
     """By their skipped URLs, plus how many more releases failed than finished. On a tie, the busier goes first."""
-    wasted = Counter({name: max(0, host.failed_again - host.finished) for name, host in outcomes.items()})
-    trouble = skipped + wasted
-    candidates = (skipped.keys() | outcomes.keys()) - {""}
-    names = heapq.nsmallest(
-        _HOSTS_WEIGHED, candidates, key=lambda name: (-trouble[name], -sum(outcomes.get(name, ())), name)
-    )
+
+    def rank(name: str) -> tuple[int, int, str]:
+        finished, failed_again = outcomes.get(name, (0, 0))
+        return -skipped.get(name, 0) - max(0, failed_again - finished), -finished - failed_again, name
+
+    names = heapq.nsmallest(_HOSTS_WEIGHED, (skipped.keys() | outcomes.keys()) - {""}, key=rank)
     states = HostStates(state).read(names)
     return [_host_row(name, states[name], outcomes.get(name, HostDay()), skipped[name]) for name in names]
 

@@ -23,11 +23,11 @@ def sentences(review: Review) -> Iterator[str]:
     if period.is_empty:
         yield "No reset has run in this period, so there is nothing to report yet."
         return
-    releases = f"recrawl made {_many(period.released, 'release')}, each of which put a skipped URL back in the queue"
+    releases = f"recrawl made {counted(period.released, 'release')}, each of which put a skipped URL back in the queue"
     yield compared(releases, f"{previous.released:,}")
     if review.tracks_retries or period.finished or period.failed_again:
         outcomes = (
-            f"The crawler finished {_many(period.finished, 'released URL')}, and {period.failed_again:,} failed again"
+            f"The crawler finished {counted(period.finished, 'released URL')}, and {period.failed_again:,} failed again"
         )
         yield compared(outcomes, f"{previous.finished:,} and {previous.failed_again:,}")
     if period.median_seconds is not None:
@@ -38,7 +38,7 @@ def sentences(review: Review) -> Iterator[str]:
         )
         yield compared(sentence, before if previous.finished else "none finished")
     if period.skipped_first is not None:
-        by_cron = _many(period.cron_releases, "release")
+        by_cron = counted(period.cron_releases, "release")
         yield f"A cron line that puts every skipped URL back each night would have made {by_cron} on this backlog."
         yield compared(f"The backlog of skipped URLs {_movement(period)}", f"it {_movement(previous)}")
     if review.skipped_on_down_hosts:
@@ -53,10 +53,6 @@ def _movement(period: Period) -> str:
     if first is None or last is None:
         return "was not counted"
     return f"was {last:,}" if first == last else f"{'grew' if last > first else 'fell'} from {first:,} to {last:,}"
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _duration(seconds: int | None) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Literal
 
+from config.times import format_duration
 from jobs.db.footprint import Footprint
 from jobs.result import RunResult
 from jobs.run.job import DatabaseJob, Job
@@ -120,12 +121,5 @@ def _overdue(job: Job, jobs: Sequence[Job], overview: Overview, now: datetime) -
         why = "its run has not ended. Look for a throttle or a lock that holds it up."
     else:
         why = f"it is waiting for job {holder.job} to end. Look for a throttle or a lock that holds that job up."
-    message = f"It was due {_roughly(late)} ago, and {why}"
+    message = f"It was due {format_duration(late)} ago, and {why}"
     return Problem(job=job.name, kind="overdue", message=message, instance=holder.instance if holder else None)
-
-
-def _roughly(span: timedelta) -> str:
-    for unit, length in (("days", timedelta(days=1)), ("hours", timedelta(hours=1)), ("minutes", timedelta(minutes=1))):
-        if span >= 2 * length:
-            return f"{span // length} {unit}"
-    return f"{span.total_seconds():.0f} seconds"

@@ -288,7 +288,7 @@ def _ending(ctx: RunContext, work: Callable[[RunContext], Report]) -> tuple[RunS
         log.exception("unexpected error", job=ctx.job)
         return "failure", Report(), Failure("internal", f"A bug in recrawl ({type(error).__name__}). Please report it.")
     if report.failure:
-        return "interrupted" if report.failure.code == Interrupted.code else "failure", report, report.failure
+        return report.failure.status, report, report.failure
     if report.gave_up:
         message = f"The server refuses most rows, so the run stopped early. {report.refusal}"
         return "failure", report, Failure(RowRefused.code, message)
@@ -298,9 +298,6 @@ def _ending(ctx: RunContext, work: Callable[[RunContext], Report]) -> tuple[RunS
             return "partial", report, Failure("rows_failed", message)
         return "failure", report, Failure(RowRefused.code, message)
     if report.rows_locked:
-        return (
-            "partial",
-            report,
-            Failure("rows_locked", f"{counted(report.rows_locked, 'row')} stayed locked. {Contention.remedy}"),
-        )
+        message = f"{counted(report.rows_locked, 'row')} stayed locked. {Contention.remedy}"
+        return "partial", report, Failure("rows_locked", message)
     return "success", report, None

@@ -46,8 +46,8 @@ def tolerated_skew(schedule: Schedule, now: datetime) -> timedelta:
 
     As in cron, a frequent job follows a clock that is put back, and the others are not repeated after a small step.
     """
-    times = schedule.upcoming(now, 2)
-    return timedelta() if len(times) == 2 and times[1] - times[0] <= timedelta(hours=1) else CLOCK_SKEW
+    is_frequent = any(gap <= timedelta(hours=1) for gap in schedule.gaps(now, 1))
+    return timedelta() if is_frequent else CLOCK_SKEW
 
 
 def read_jobs(state: State, conn: sa.Connection) -> dict[str, JobState]:

@@ -151,9 +151,9 @@ def _changed_columns(conn: sa.Connection, table: Table, parts: Parts) -> set[str
     formulas = {
         name.casefold(): column["computed"]["sqltext"] for name, column in table.info.items() if "computed" in column
     }
-    while changed and (
-        more := {name for name, sql in formulas.items() if not sql or mentioned(changed, sql)} - changed
-    ):
+    more = changed
+    while more:
+        more = {name for name, sql in formulas.items() if not sql or mentioned(changed, sql)} - changed
         changed |= more
     return changed
 
@@ -169,13 +169,10 @@ def _unique_indexes(conn: sa.Connection, table: Table) -> list[str]:
     if query := _UNIQUE_INDEXES.get(conn.dialect.name):
         return [*table.primary, *_texts(conn, query, table)]
     name = conn.dialect.identifier_preparer.format_table(sa.table(table.name, schema=table.schema))
-    unique = [
-        part for part in conn.exec_driver_sql(f"SHOW INDEX FROM {name}").mappings() if not int(part["Non_unique"])
-    ]
+    parts = conn.exec_driver_sql(f"SHOW INDEX FROM {name}").mappings()
+    unique = [as_text(part["Column_name"] or part["Expression"]) for part in parts if not int(part["Non_unique"])]
     # A foreign key of MySQL's may also refer to a column that is not unique.
-    return [as_text(part["Column_name"] or part["Expression"]) for part in unique] + _texts(
-        conn, _MYSQL_REFERENCED, table
-    )
+    return unique + _texts(conn, _MYSQL_REFERENCED, table)
 
 
 def _has_heirs(conn: sa.Connection, table: Table) -> bool:

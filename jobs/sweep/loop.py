@@ -161,9 +161,8 @@ class _Sweep:
                     was_work = True
                     if len(keys) == 1 and self._most_rows_fail():
                         return False
-            if (
-                was_work or self._batches.has_timed_out_since_asked() or deadline is None
-            ):  # that round was work, unlike waiting for a lock
+            # Our patience is for waiting on locks, so it starts again after a round that was work.
+            if was_work or self._batches.has_timed_out_since_asked() or deadline is None:
                 deadline = time.monotonic() + LOCK_PATIENCE
             elif self._still_to_write():
                 self._ctx.sleep(_REVISIT_EVERY)

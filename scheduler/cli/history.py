@@ -104,11 +104,8 @@ def _row(run: RunResult, times: Times) -> list[Cell]:
 def _took(run: RunResult) -> str | None:
     if run.duration_seconds is None:
         return None
-    return (
-        f"{run.duration_seconds:.1f}s"
-        if run.duration_seconds < 100
-        else format_duration(timedelta(seconds=run.duration_seconds))
-    )
+    seconds = run.duration_seconds
+    return f"{seconds:.1f}s" if seconds < 100 else format_duration(timedelta(seconds=seconds))
 
 
 def _notes(fold: Fold, times: Times) -> Iterator[Text]:

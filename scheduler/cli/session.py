@@ -87,7 +87,7 @@ class Session:
 
     def report(self, error: RecrawlError) -> None:
         for problem in str(error).split("\n"):
-            if self.logs_json:
+            if self.logs_json or logs.is_for_the_journal():
                 log.error("failed", error_code=error.code, error=problem)
             else:
                 self.remark("error", problem)

@@ -7,7 +7,7 @@ from rich.text import Text
 from config.times import format_duration, utc_now
 from config.wording import counted
 from jobs.admin.status import JobStatus, Status, read_status
-from jobs.queue.policy.decision import by_reason
+from jobs.queue.policy.decision import by_reason, held_text
 from scheduler.cli.connecting import Connected, connect_as_the_daemon
 from scheduler.cli.runs import outcomes_text, run_json, status_text
 from scheduler.cli.session import Json, Session, error_json, stateful
@@ -79,10 +79,8 @@ def _facts(found: Status, connected: Connected, times: Times) -> Iterator[tuple[
         yield "Daemon", _no_daemon(found, connected)
     if found.urls:
         yield "URLs", str(found.urls)
-    if held := [
-        f"{count} {reason}" for reason, count in by_reason(found.held.held if found.held else {}).items() if count
-    ]:
-        yield "Held", f"{', '.join(held)} (at the last reset)"
+    if found.held and (held := held_text(found.held.held)):
+        yield "Held", f"{held} (at the last reset)"
     if reset := found.reset_with_outcomes:
         yield "Outcomes", f"{outcomes_text(reset.outcomes)} (released {relative(reset.started_at, times.now)})"
     hosts = {"cooling": found.cooldowns_active, "down": found.hosts_down}

@@ -35,7 +35,7 @@ _PREPARING = "preparing the database"
 _REPEAT_AFTER = 300  # seconds
 
 
-class Outage:
+class _DatabaseOutage:
     """Logs a failing database once for all jobs: from the first one's failure until the last of them works again."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class DatabaseJobs:
         self.fatal: RecrawlError | None = None
         self._started_at = utc_now()
         self._since: dict[str, _OwedSince] = {}  # by job
-        self._outage = Outage()
+        self._outage = _DatabaseOutage()
 
     @property
     def unprepared_because(self) -> str | None:

@@ -68,10 +68,8 @@ class Registration:
                 state.database.write(lambda conn: record_stopped(state, conn))
 
     def compare_with(self, daemons: Sequence[DaemonRecord]) -> None:
-        ours, others = (
-            self._job_list.config.public_settings(),
-            [each for each in daemons if each.instance != instance_name()],
-        )
+        ours = self._job_list.config.public_settings()
+        others = [each for each in daemons if each.instance != instance_name()]
         found = {daemon.instance: conflicts(ours, daemon.settings) for daemon in others}
         for instance, differences in found.items():
             if differences and instance not in self._in_conflict_with:

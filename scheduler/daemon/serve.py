@@ -158,19 +158,17 @@ class Daemon:
         )
 
     def _situation(self) -> Situation:
-        watch, trouble = self._watch, None
+        watch, trouble, is_shared = self._watch, None, False
         if watch:
             trouble = watch.monitor.trouble or watch.registration.trouble or self._database_jobs.unprepared_because
+            is_shared = watch.monitor.has_overview and watch.registration.is_recorded and not trouble
         return Situation(
             instance=instance_name(),
             jobs=self._job_list.jobs,
             overview=watch.monitor.overview if watch else Overview(),
             failed_here=self._own_runs.failed,
             succeeded_here=self._own_runs.succeeded,
-            is_shared=watch is not None
-            and watch.monitor.has_overview
-            and watch.registration.is_recorded
-            and not trouble,
+            is_shared=is_shared,
             database_trouble=trouble,
         )
 

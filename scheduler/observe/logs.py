@@ -78,7 +78,7 @@ def configure(level: str = "info", form: str = "text", zone: tzinfo = UTC) -> No
     is_terminal = sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     _format.is_json, _format.zone = form == "json", zone
     _format.has_colour = is_terminal and not os.environ.get("NO_COLOR")
-    _format.is_for_journal = _is_stderr_the_journal()
+    _format.is_for_journal = is_for_the_journal()
     structlog.configure(
         processors=[structlog.processors.add_log_level, structlog.processors.format_exc_info, _write],
         wrapper_class=structlog.make_filtering_bound_logger(level),
@@ -90,7 +90,7 @@ def configure(level: str = "info", form: str = "text", zone: tzinfo = UTC) -> No
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
 
 
-def _is_stderr_the_journal() -> bool:
+def is_for_the_journal() -> bool:
     with suppress(OSError):
         stderr = os.fstat(2)
         return os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"

@@ -112,4 +112,6 @@ def test_the_journal_gets_each_lines_priority(crawl):
     script = 'JOURNAL_STREAM=$(stat -L -c %d:%i /proc/$$/fd/2) exec "$0" "$@"'
     process = crawl.create([-1]).cli("run", "reset", launcher=["sh", "-c", script, EXECUTABLE], no_such_thing=1)
     assert [line[:3] for line in process.err.splitlines() if "run finished" in line] == ["<6>"]
+    refused = crawl.cli("serve", launcher=["sh", "-c", script, EXECUTABLE], code=2, reset_schedule="often")
+    assert refused.err.startswith("<3>") and "RECRAWL_RESET_SCHEDULE" in refused.err
     assert "<" not in crawl.cli("run", "reset", JOURNAL_STREAM="1:1").err

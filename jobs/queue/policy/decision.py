@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from jobs.queue.policy.host_control import NO_LIMIT, Allowance, HostController, with_slack
@@ -63,9 +62,6 @@ class Terms(NamedTuple):
 class Hold(NamedTuple):
     reason: Reason
     until: int | None = None  # when no wait holds the URL any longer, if that is a matter of time
-
-
-_hold = lru_cache(maxsize=4096)(Hold)  # most held URLs can share one, which saves time and memory
 
 
 @dataclass(frozen=True)
@@ -135,17 +131,17 @@ def decide(url: Url, terms: Terms, now: int) -> Hold | None:
     """None releases the URL. A hold that is `WAITING_FOR_A_TURN` is lifted if the URL wins one: see `Turns`."""
     limits, allowance, _, cooling_until = terms
     if not limits.release:
-        return _hold("rule")
+        return Hold("rule")
     if limits.max_attempts and url.attempts >= limits.max_attempts:
-        return _hold("parked")
+        return Hold("parked")
     backoff_end = _backoff_end(url, limits, allowance) if url.released_at else 0
     if cooling_until is not None:
-        return _hold("cooldown", max(cooling_until, backoff_end, allowance.next_probe))
+        return Hold("cooldown", max(cooling_until, backoff_end, allowance.next_probe))
     if now < backoff_end:
-        return _hold("backoff", max(backoff_end, allowance.next_probe))
+        return Hold("backoff", max(backoff_end, allowance.next_probe))
     if (turns := terms.turns) is None:
         return None
-    return _hold(allowance.limited_by if turns == allowance.turns else "host_limit", allowance.next_probe or None)
+    return Hold(allowance.limited_by if turns == allowance.turns else "host_limit", allowance.next_probe or None)
 
 
 def _backoff_end(url: Url, limits: Limits, allowance: Allowance) -> int:
@@ -169,6 +165,10 @@ def attempts_after(url: Url, terms: Terms) -> int:
 def by_reason(held: Mapping[str, int]) -> dict[str, int]:
     """Counts of held URLs as they are shown: for every reason, in a fixed order."""
     return {reason: held.get(reason, 0) for reason in REASONS}
+
+
+def held_text(held: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in by_reason(held).items() if count)
 
 
 def _in_ms(waits: Iterable[timedelta]) -> tuple[int, ...]:

@@ -142,9 +142,8 @@ class HostController:
     def _with_verdict(self, host: HostState, ended: Round, now: int) -> HostState:
         if not self.probe:  # Outcomes are only counted, and every failure is the URL's.
             return blaming_the_urls(host if ended.finished else _down(host, ended, now), ended)
-        if (
-            ended.broke_off and ended.first_is_suspect and ended.suspects < ended.failed and not host.is_down
-        ):  # A dead URL explains it all.
+        is_due_to_a_dead_url = ended.broke_off and ended.first_is_suspect and ended.suspects < ended.failed
+        if is_due_to_a_dead_url and not host.is_down:
             earned = max(host.earned, GROWTH * ended.finished)
             return blaming_the_first_url(host, ended)._replace(earned=earned)
         if ended.finished:

@@ -12,6 +12,8 @@ LONGEST_NAME = 253  # that DNS allows
 _WILDCARD = "*."
 _LONGEST_CACHED = 400  # characters, so that long text cannot fill the memory through a cache
 _ORIGIN = re.compile(rf"https?://[^/\\?#\s]{{1,{_LONGEST_CACHED}}}(?=[/?#]|\Z)")
+# The standard leaves such a name as it is, and asking its parser would take five times as long.
+_PLAIN_ORIGIN = re.compile(r"(?P<scheme>https?:)//(?!.*xn--)(?P<name>(?:[a-z0-9-]+\.)*[a-z][a-z0-9-]*)")
 _PORT = re.compile(r":([0-9]+)(?:[/?#]|\Z)")
 _BARE_IPV6 = re.compile(r"[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*")
 _DEFAULT_PORTS = {"http:": 80, "https:": 443, "ws:": 80, "wss:": 443, "ftp:": 21}
@@ -37,6 +39,8 @@ def host_of_entry(text: str) -> Host | None:
 
 
 def _parse_url(url: str) -> Host | None:
+    if (plain := _PLAIN_ORIGIN.fullmatch(url)) and len(plain["name"]) <= LONGEST_NAME:
+        return Host(plain["name"], _DEFAULT_PORTS[plain["scheme"]])
     try:
         parsed = ada_url.URL(url)
     except ValueError:
