@@ -8,10 +8,10 @@ demo: .venv/has-postgres
 	@$(BIN)/recrawl demo
 
 test: .venv/has-test
-	$(BIN)/pytest -n 5 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 5 --maxschedchunk 1 $(ARGS)
 
 test-slow: .venv/has-test
-	$(BIN)/pytest -n 5 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest -n 5 --maxschedchunk 1 -m slow $(ARGS)
 
 test-cluster: .venv/has-test
 	$(BIN)/pytest -m cluster --every-database $(ARGS)

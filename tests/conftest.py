@@ -102,7 +102,15 @@ def pytest_configure():
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--every-database"):
         items[:] = _shared_out(items)
-    items.sort(key=lambda item: item.path.name != "test_soak.py")  # It takes minutes and mostly waits.
+    items.sort(key=_place_in_line)
+
+
+def _place_in_line(item):
+    """Tests that mostly wait are mixed among those that compute, and the end is left to the shortest."""
+    if item.path.name == "test_soak.py":
+        return 0
+    last = 0.5 if item.get_closest_marker("slow") else {"process": 0.8, "database": 0.95}.get(item.path.parent.name, 1)
+    return last * zlib.crc32(item.nodeid.encode())
 
 
 def _cases(items):

@@ -6,6 +6,7 @@ import pkgutil
 from contextlib import closing
 
 import sqlglot
+from apprise import Apprise
 
 import config
 import jobs
@@ -22,4 +23,5 @@ for dialect in ("mysql", "postgres", "sqlite"):
     sqlglot.parse_one("UPDATE t SET n = 1", dialect).sql(dialect)
 with closing(Assembly(load({"TZ": "UTC"}, needs_database=False).settings)) as assembly:
     assembly.store.scratch()
+Apprise("json://localhost")  # It loads every plug-in, and sends nothing.
 gc.freeze()  # a collection in a fork would copy every page
