@@ -119,6 +119,9 @@ class DatabaseUrl:
         return _for_postgresql(url, options) if family == "postgresql" else _for_mysql(url, options)
 
 
+MEMORY = DatabaseUrl("sqlite", ":memory:")
+
+
 def _for_postgresql(url: DatabaseUrl, options: dict[str, str]) -> DatabaseUrl:
     libpq = {_LIBPQ_OPTIONS[name]: value for name, value in options.items() if name in _LIBPQ_OPTIONS}
     paths = {options[name] for name in _SEARCH_PATH_OPTIONS if options.get(name)}

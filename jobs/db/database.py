@@ -10,14 +10,12 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from config.database.url import DatabaseUrl
+from config.database.url import MEMORY, DatabaseUrl
 from config.errors import SettingsError
 from jobs.db.dialect import Dialect, DriverConnection, Limits
 from jobs.db.liveness import Liveness
-from jobs.db.mysql import MySQL
 from jobs.db.pool import ConnectionPool
 from jobs.db.session import PlainSession
-from jobs.db.sqlite import MEMORY, SQLite
 from jobs.errors import Contention, DatabaseError, LoginRefused, RowRefused, TooSlow, Unreachable
 
 T = TypeVar("T")
@@ -205,8 +203,15 @@ def retry_on_lock(attempt: Callable[[], T], patience: float | None = None) -> T:
 
 
 def _dialect(family: str) -> Dialect:
-    if family != "postgresql":
-        return MySQL() if family == "mysql" else SQLite()
+    """A process loads only the driver that it uses, since each takes several MB."""
+    if family == "mysql":
+        from jobs.db.mysql import MySQL
+
+        return MySQL()
+    if family == "sqlite":
+        from jobs.db.sqlite import SQLite
+
+        return SQLite()
     try:
         from jobs.db.postgres import Postgres
     except ImportError:

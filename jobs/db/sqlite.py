@@ -11,12 +11,11 @@ from types import MappingProxyType
 import sqlalchemy as sa
 from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
-from config.database.url import DatabaseUrl
+from config.database.url import MEMORY, DatabaseUrl
 from jobs import errors
 from jobs.db.dialect import Column, Condition, Dialect, DriverConnection, Limits, Query, Value, explain
 from jobs.db.lossy_text import ExactBytes, LossyText
 
-MEMORY = DatabaseUrl("sqlite", ":memory:")
 _MOST_MEMORY_KB = 16_000
 _BUSY_MS = 2000
 _ERRORS: dict[int, type[errors.DatabaseError]] = {
