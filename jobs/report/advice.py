@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from config.settings import Settings
 from config.wording import counted
@@ -14,35 +15,47 @@ from jobs.report.totals import Period
 _DEAD_AFTER = timedelta(weeks=2)
 _ENOUGH_URLS = 100  # to draw a conclusion from
 _TOO_MANY_ROUNDS = 24  # for a host's skipped URLs to get through its limit
-_MOST_HOSTS_NAMED = 3
+_MOST_HOSTS_NAMED = 5  # in one piece of advice
 
 
-def about_hosts(hosts: Sequence[HostRow], policy: Policy, settings: Settings, now: datetime) -> list[Advice]:
+def about_hosts(hosts: Sequence[HostRow], policy: Policy, settings: Settings, now: datetime) -> Iterator[Advice]:
     """`hosts` has the worst first."""
-    where = (
-        f"at the top of {settings.retry_rules}"
-        if settings.retry_rules
-        else "in a file, and set RECRAWL_RETRY_RULES to its path"
-    )
     dead, held_low = [], []
     for host in hosts:
-        limits, rule = policy.limits_for(host.host, ""), f"[[rule]]\nhost = {json.dumps(host.host)}\n"
-        skipped, cap = counted(host.skipped, "skipped URL"), limits.max_per_host
+        limits, skipped = policy.limits_for(host.host, ""), counted(host.skipped, "skipped URL")
+        cap = limits.max_per_host
         if not (limits.release and host.skipped):
             continue
         if host.down_since and now - host.down_since >= _DEAD_AFTER:
-            message = (
-                f"{host.host} has been down for {(now - host.down_since).days} days, and has {skipped}. "
-                f"If it is gone for good, put this {where}. Its URLs then stay skipped, and are no longer tried."
-            )
-            dead.append(Advice(message=message, paste=f"{rule}release = false"))
+            dead.append(_Case(host.host, f"down for {(now - host.down_since).days} days, {skipped}", "release = false"))
         elif cap and host.skipped > _TOO_MANY_ROUNDS * cap and _takes_all_it_gets(host, cap):
-            message = (
-                f"{host.host} finishes what it gets, but is limited to {cap} at a time and has {skipped}. "
-                f"If it can take more, put this {where}."
-            )
-            held_low.append(Advice(message=message, paste=f"{rule}max_per_host = {4 * cap}"))
-    return dead[:_MOST_HOSTS_NAMED] + held_low[:_MOST_HOSTS_NAMED]
+            held_low.append(_Case(host.host, f"limited to {cap} at a time, {skipped}", f"max_per_host = {4 * cap}"))
+    if dead:
+        finding = (
+            "These hosts have been down for weeks, and are still tried in case they return. Check whether they are "
+            "gone, or block the crawler. To stop trying one until you delete its rule"
+        )
+        yield _with_rules(finding, dead, settings)
+    if held_low:
+        finding = "These hosts finish what they get, but your limit keeps their URLs waiting. If one can take more"
+        yield _with_rules(finding, held_low, settings)
+
+
+class _Case(NamedTuple):
+    host: str
+    evidence: str
+    remedy: str  # a line of a rule
+
+
+def _with_rules(finding: str, cases: Sequence[_Case], settings: Settings) -> Advice:
+    where = "in one TOML file, set RECRAWL_RETRY_RULES to its path, and restart the daemon"
+    if settings.retry_rules:
+        where = f"at the top of {settings.retry_rules}, and reload the daemon"
+    rules = (
+        f"[[rule]]  # {evidence}\nhost = {json.dumps(host)}\n{remedy}"
+        for host, evidence, remedy in cases[:_MOST_HOSTS_NAMED]
+    )
+    return Advice(message=f"{finding}, put its lines {where}.", paste="\n".join(rules))
 
 
 def _takes_all_it_gets(host: HostRow, cap: int) -> bool:

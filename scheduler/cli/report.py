@@ -40,8 +40,9 @@ def _json(found: Review) -> Json:
 
 
 def _text(found: Review, times: Times) -> Iterator[Block]:
-    yield styled(f"{found.queue}: {summary.title(found)}", "bold")
-    yield from ("", *summary.sentences(found))
+    yield styled(f"The table `{found.queue}`: {summary.title(found)}", "bold")
+    yield from ("", *summary.sentences(found), "")
+    yield styled(summary.TERMS, FAINT)
     for advice in found.advice:
         yield from section("Advice", advice.message, *map(Verbatim, advice.paste.splitlines()))
     if not found.period.is_empty:
@@ -50,17 +51,15 @@ def _text(found: Review, times: Times) -> Iterator[Block]:
         ]
         yield from section("Days", _table(found, ["DAY", "RELEASED", "FINISHED", "FAILED AGAIN", "BACKLOG"], rows))
     if found.hosts:
-        header = ["HOST", "SKIPPED NOW", "FINISHED", "FAILED AGAIN", "STATE", "LIMIT"]
+        header = ["HOST", "SKIPPED NOW", "FINISHED", "FAILED AGAIN", "STATE", "LEARNED LIMIT"]
         hosts: list[list[Cell]] = [
             [each.host, each.skipped, each.finished, each.failed_again, each.state, each.learned_limit]
             for each in found.hosts
         ]
-        hint = styled("`recrawl explain HOST` says more of one.", FAINT)
-        yield from section("Hosts, the worst first", _table(found, header, hosts), hint)
+        yield from section("Hosts, the worst first", _table(found, header, hosts), styled(summary.RANKING, FAINT))
     if found.outages:
-        counts = (
-            f"{found.period.outages_began} began, and {found.period.outages_ended} ended. The last of each host above:"
-        )
+        counts = f"{found.period.outages_began} began, and {found.period.outages_ended} ended."
+        counts += " Here is the last one of each host above, newest first."
         yield from section("Outages", counts, *outage_blocks(found.outages, times))
     yield from error_blocks(found.errors)
     if found.jobs:
@@ -70,7 +69,7 @@ def _text(found: Review, times: Times) -> Iterator[Block]:
 
 def _table(found: Review, header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
     """Without tracking, the columns that need it are left out."""
-    hidden = () if found.tracks_retries else ("FINISHED", "FAILED AGAIN", "STATE", "LIMIT")
+    hidden = () if found.tracks_retries else ("FINISHED", "FAILED AGAIN", "STATE", "LEARNED LIMIT")
     places = [place for place, name in enumerate(header) if name not in hidden]
     return Table([header[place] for place in places], [[row[place] for place in places] for row in rows], wrapping=[0])
 

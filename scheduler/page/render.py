@@ -30,6 +30,8 @@ def render(review: Review) -> str:
         review=review,
         title=summary.title(review),
         sentences=summary.sentences(review),
+        terms=summary.TERMS,
+        ranking=summary.RANKING.replace("`", ""),
         backlog_chart=_chart(review, {"backlog": [day.skipped for day in days]}),
         releases_chart=_chart(review, releases),
     )

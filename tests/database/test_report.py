@@ -74,20 +74,24 @@ def test_an_outage_is_told_from_its_first_release_to_its_end_beside_the_period_b
     assert (found.previous.released, found.previous.failed_again, found.previous.outages_began) == (2, 2, 1)
     assert [(each.host, each.began_at, each.ended_at) for each in found.outages] == [("a.example", at(0), at(41))]
     assert [(job.job, job.runs, job.failures, job.rows) for job in found.jobs] == [("reset", 2, 0, 1)]
-    assert "The crawler finished 1 released URL, and 0 failed again (the period before: 0 and 2)." in summary.sentences(
-        found
-    )
+    assert list(summary.sentences(found))[:4] == [
+        "The crawler finished 1 URL that it had skipped before (the period before: 0).",
+        "Half of them were done within 1d 17h of their first release, and 9 in 10 within 1d 17h "
+        "(the period before: none finished).",
+        "recrawl made 1 release, and 0 failed again (the period before: 2 and 2).",
+        "On this backlog, a nightly cron line would have made 1 release.",
+    ]
 
 
 @only("sqlite")
 def test_a_dead_host_gets_a_rule_to_paste_and_that_ends_the_advice(crawl, tmp_path):
-    with playing(crawl, pages("dead.example", 3), **AUTO) as play:
+    with playing(crawl, pages("dead.example", 3) + pages("gone.example", 1), **AUTO) as play:
         play.hours([0, 1], DOWN)
         assert report_at(play.queue, 13 * DAY, days=30).advice == []
         [advice] = report_at(play.queue, 15 * DAY, days=30).advice
     (tmp_path / "rules.toml").write_text(advice.paste)
     with crawl.queue(retry_rules=tmp_path / "rules.toml") as queue:
-        assert "down for 15 days" in advice.message and report_at(queue, 15 * DAY, days=30).advice == []
+        assert advice.paste.count("down for 15 days") == 2 and report_at(queue, 15 * DAY, days=30).advice == []
 
 
 @only("sqlite")
