@@ -31,9 +31,9 @@ def draw(crawl, page):
         now = from_ms(simulation.START + world.days * DAY - 1)
         write_page(review(queue, (), days_of(from_ms(simulation.START), now), now), page)
     with opened(shutil.which("chromium"), page) as (shown, _):
-        shown.screenshot(
-            path=ROOT / "docs/report.png", full_page=True, clip={"x": 0, "y": 0, "width": 960, "height": 1140}
-        )
+        charts = shown.locator(".charts").bounding_box()
+        down_to_the_charts = {"x": 0, "y": 0, "width": 960, "height": charts["y"] + charts["height"]}
+        shown.screenshot(path=ROOT / "docs/report.png", full_page=True, clip=down_to_the_charts)
 
 
 def time_a_year(crawl, hosts=100_000):
