@@ -33,7 +33,7 @@ def about_hosts(hosts: Sequence[HostRow], policy: Policy, settings: Settings, no
     if dead:
         finding = (
             "These hosts have been down for weeks, and are still tried in case they return. Check whether they are "
-            "gone, or block the crawler. To stop trying one until you delete its rule"
+            "gone or are blocking the crawler. To stop trying one until you delete its rule"
         )
         yield _with_rules(finding, dead, settings)
     if held_low:

@@ -15,7 +15,7 @@ TERMS = (
 )
 RANKING = (
     "They rank by their skipped URLs, plus how many more releases failed than finished. "
-    "`recrawl explain HOST` shows a host's errors and outages."
+    "`recrawl explain HOST` tells why a host's URLs wait, and `recrawl urls` does so for every skipped URL."
 )
 
 
