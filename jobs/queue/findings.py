@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
+from statistics import median_low
 
 from config.retry_rules import Rule
 from config.schedule import Schedule
@@ -20,8 +21,8 @@ def policy_findings(
         yield Finding("ok", "retries", "Each host's limit is learned. One that seems down is probed at least daily.")
     elif probe:
         yield Finding("ok", "retries", f"A host that seems down is probed after {_waits(probe)}.")
-        gaps = sorted(schedule.gaps(now, _RUNS_SAMPLED))
-        if gaps and (interval := gaps[(len(gaps) - 1) // 2]) > probe[0]:
+        gaps = schedule.gaps(now, _RUNS_SAMPLED)
+        if gaps and (interval := median_low(gaps)) > probe[0]:
             yield Finding(
                 "warning",
                 "retries",

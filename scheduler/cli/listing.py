@@ -152,9 +152,7 @@ def _as_csv(session: Session, row_type: type[Row], rows: Iterator[Row]) -> Itera
 
 def _inert(cell: str) -> str:
     """A file may yet be shown on a terminal. Tabs and line ends do no harm there, and CSV can hold them."""
-    if cell.isprintable():
-        return cell
-    return "".join(part if part in ("\t", "\n") else printable(part) for part in re.split("([\t\n])", cell))
+    return re.sub("[^\t\n]+", lambda part: printable(part[0]), cell)
 
 
 def _not_a_formula(cell: str) -> str:

@@ -54,6 +54,7 @@ def test_hosts_are_compared_as_a_node_crawler_sees_them(entry, url, subdomains, 
 
 def test_what_has_no_host():
     assert [host_of_url(url) for url in ("", "/page", "mailto:a@b.example", "http://a b/")] == [None] * 4
+    assert host_of_entry("example.com") == Host("example.com", None)
 
 
 @given(st.lists(st.sampled_from(["a", "z9", "0", "0x1", "-", "--", "xn--", "xn--bcher-kva", ".", "A"]), max_size=6))
@@ -61,7 +62,6 @@ def test_a_host_is_what_the_standards_parser_makes_of_it(parts):
     url = f"https://{''.join(parts)}"
     name = ada_url.check_url(url) and ada_url.URL(url).hostname.removesuffix(".")
     assert host_of_url(url) == (Host(name, 443) if name else None)
-    assert host_of_entry("example.com") == Host("example.com", None)
 
 
 def test_the_reset_holds_cooling_hosts_and_passes_what_it_cannot_parse(crawl):
