@@ -128,7 +128,7 @@ class Schedule:
         return times
 
     def gaps(self, moment: datetime, count: int) -> list[timedelta]:
-        """Between the next times after `moment`."""
+        """The next `count` intervals from one run to the following, starting at the first run after `moment`."""
         return [later - earlier for earlier, later in pairwise(self.upcoming(moment, count + 1))]
 
     def latest(self, *, after: datetime, until: datetime) -> datetime | None:

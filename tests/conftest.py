@@ -109,8 +109,11 @@ def _place_in_line(item):
     """Tests that mostly wait are mixed among those that compute, and the end is left to the shortest."""
     if item.path.name == "test_soak.py":
         return 0
-    last = 0.5 if item.get_closest_marker("slow") else {"process": 0.8, "database": 0.95}.get(item.path.parent.name, 1)
-    return last * zlib.crc32(item.nodeid.encode())
+    # Each test gets a fixed, arbitrary place. Slower kinds of test are kept to an earlier part of the run.
+    part_of_the_run = {"process": 0.8, "database": 0.95}.get(item.path.parent.name, 1)
+    if item.get_closest_marker("slow"):
+        part_of_the_run = 0.5
+    return part_of_the_run * zlib.crc32(item.nodeid.encode())
 
 
 def _cases(items):

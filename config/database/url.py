@@ -119,7 +119,7 @@ class DatabaseUrl:
         return _for_postgresql(url, options) if family == "postgresql" else _for_mysql(url, options)
 
 
-MEMORY = DatabaseUrl("sqlite", ":memory:")
+MEMORY = DatabaseUrl("sqlite", ":memory:")  # a scratch database, which ends with the process
 
 
 def _for_postgresql(url: DatabaseUrl, options: dict[str, str]) -> DatabaseUrl:

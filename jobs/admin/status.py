@@ -104,7 +104,8 @@ def _job_status(
     job: Job, jobs: Sequence[Job], overview: Overview, last_run: RunResult | None, now: datetime
 ) -> JobStatus:
     stored, holder = overview.jobs.get(job.name, JobState()), overview.running.get(job.name)
-    unleased_on = last_run.instance if last_run and last_run.status == "running" else None
+    # A plain crontab line takes no lease, so only its run says where it is running.
+    open_run_instance = last_run.instance if last_run and last_run.status == "running" else None
     has_an_end = stored.is_paused(now) and stored.paused_until != UNTIL_RESUMED
     return JobStatus(
         name=job.name,
@@ -113,7 +114,7 @@ def _job_status(
         last_run=last_run,
         last_success_at=stored.last_success_at,
         overdue=stored.overdue(job.schedule, now) if stored.schedule == job.schedule.identity else timedelta(),
-        running_on=holder.instance if holder else unleased_on,
+        running_on=holder.instance if holder else open_run_instance,
         waiting_for=ahead.job if (ahead := waiting_for(job, jobs, overview, now)) else None,
         is_paused=stored.is_paused(now),
         paused_until=stored.paused_until if has_an_end else None,

@@ -12,7 +12,7 @@ LONGEST_NAME = 253  # that DNS allows
 _WILDCARD = "*."
 _LONGEST_CACHED = 400  # characters, so that long text cannot fill the memory through a cache
 _ORIGIN = re.compile(rf"https?://[^/\\?#\s]{{1,{_LONGEST_CACHED}}}(?=[/?#]|\Z)")
-# The standard leaves such a name as it is, and asking its parser would take five times as long.
+# A lower-case ASCII name with no port. The URL parser would return it unchanged, but take five times as long.
 _PLAIN_ORIGIN = re.compile(r"(?P<scheme>https?:)//(?!.*xn--)(?P<name>(?:[a-z0-9-]+\.)*[a-z][a-z0-9-]*)")
 _PORT = re.compile(r":([0-9]+)(?:[/?#]|\Z)")
 _BARE_IPV6 = re.compile(r"[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*")
