@@ -11,11 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import simulation, worlds
-from config.times import utc_now
+from config.times import from_ms, to_ms, utc_now
 from jobs.queue.ledger.days import Day, HostDay, Outage, add_to_day
 from jobs.queue.policy.host_state import DAY
 from jobs.report.review import days_of, review
-from jobs.state.tables import from_ms, to_ms
 from scheduler.cli.report import write_page
 from scheduler.observe import logs
 from tests.support.browser import opened

@@ -29,7 +29,7 @@ _FIELDS = {
     "month": "1-12 or jan-dec",
     "day-of-week": "0-7 or sun-sat",
 }
-_TIMES_COMPARED = 50
+_TIMES_COMPARED, _GAPS_SAMPLED = 50, 3
 _TERM = r"(\*|([0-9]{1,2}|[a-z]{3})(-([0-9]{1,2}|[a-z]{3}))?)(/[0-9]{1,4})?"
 _WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -130,6 +130,10 @@ class Schedule:
     def gaps(self, moment: datetime, count: int) -> list[timedelta]:
         """The next `count` intervals from one run to the following, starting at the first run after `moment`."""
         return [later - earlier for earlier, later in pairwise(self.upcoming(moment, count + 1))]
+
+    def is_frequent(self, moment: datetime) -> bool:
+        """Whether it runs hourly or more often."""
+        return max(self.gaps(moment, _GAPS_SAMPLED), default=timedelta.max) <= timedelta(hours=1)
 
     def latest(self, *, after: datetime, until: datetime) -> datetime | None:
         """The last time in (after, until]. Found going forwards, as cronsim skips a run going backwards."""

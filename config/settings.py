@@ -151,6 +151,7 @@ class JobFileSettings(_Group):
     sql_jobs: Path | None = None
     crontab: Path | None = None
     crontab_timeout: v.DurationOrOff = None
+    stop_timeout: v.Timeout = Field(default="3s", validate_default=True)
 
 
 class NotifySettings(ZoneSettings):

@@ -32,6 +32,15 @@ def utc_now() -> datetime:
     return datetime.now(UTC)
 
 
+def to_ms(moment: datetime) -> int:
+    """Milliseconds since the epoch, which is how our tables store a time."""
+    return (moment - EPOCH) // timedelta(milliseconds=1)
+
+
+def from_ms(ms: int) -> datetime:
+    return EPOCH + timedelta(milliseconds=ms)
+
+
 def parse_duration(text: str) -> timedelta:
     parts = _parts(text)
     units = [unit for _, unit in parts]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from threading import Event
 
 from config.errors import SettingsError
 from config.retry_rules import Rule
@@ -22,7 +21,8 @@ from jobs.queue.tables.cooldowns import CooldownTable
 from jobs.queue.tables.urls import UrlTable
 from jobs.run.listener import Listener
 from jobs.run.runner import Runner
-from jobs.state.job_states import JobState, read_jobs
+from jobs.run.stop import Stop
+from jobs.state.job_states import read_snapshot
 from jobs.state.store import StateStore
 from jobs.state.tables import State
 from jobs.sweep.throttle import Throttles
@@ -107,13 +107,14 @@ class Assembly:
         if settings.cooldown_enabled:
             footprint |= tracer.of_tables([_bare_name(settings.cooldown_table)])
         fragments = (settings.urls_where, settings.urls_set, settings.urls_url_sql)
-        return footprint | tracer.of_text(" ".join(filter(None, fragments)))
+        return footprint | tracer.of_text(" ".join(filter(None, fragments))) | Footprint(changes_rows=True)
 
     def cooldown_footprint(self) -> Footprint:
         footprint = self._tracer().of_tables([_bare_name(self.settings.cooldown_table)], {"update", "delete"})
+        footprint |= Footprint(changes_rows=True)
         return footprint | self.reset_footprint() if self.settings.cooldown_requeue else footprint
 
-    def runner(self, listener: Listener, stop: Event, clock: Callable[[], datetime] = utc_now) -> Runner:
+    def runner(self, listener: Listener, stop: Stop, clock: Callable[[], datetime] = utc_now) -> Runner:
         return Runner(
             self.database, self.store, self.settings, liveness=self.liveness, listener=listener, stop=stop, clock=clock
         )
@@ -142,7 +143,7 @@ class Assembly:
         """Whether our tables know that queue. Then its table has gone since, and the other jobs can still run."""
         state = State(self.database, self._state_schema(), queue)
         with suppress(NoSuchTable, Denied), self.database.connect() as conn:
-            return read_jobs(state, conn).get("reset", JobState()).scheduled_since is not None
+            return any(job.scheduled_since for job in read_snapshot(state, conn).ours.values())
         return False
 
 

@@ -6,11 +6,10 @@ from config.errors import UsageError, suggest
 from config.loading import Config
 from jobs.assembly import Assembly
 from jobs.commands.job import CommandJob
-from jobs.commands.leased import LeasedCommandJob
 from jobs.queue.cooldown_expiry import CooldownJob
 from jobs.queue.reset import ResetJob
 from jobs.report.job import ReportJob
-from jobs.run.job import DatabaseJob, Job
+from jobs.run.job import Job
 
 BUILT_IN_NAMES = (ResetJob.name, CooldownJob.name, ReportJob.name)  # which no crontab line or SQL job may take
 
@@ -30,15 +29,11 @@ def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
     if config.sql_jobs:
         from jobs.statements.job import SqlJob  # it brings in sqlglot, whose 17 MB other daemons do not need
 
-        jobs += [SqlJob(script, settings.sql_jobs, assembly.database, assembly.throttles) for script in config.sql_jobs]
-    return jobs + [
-        (LeasedCommandJob if command.needs_a_lease else CommandJob)(command, settings)
-        for command in config.crontab.commands
-    ]
-
-
-def database_jobs(jobs: Sequence[Job]) -> list[DatabaseJob]:
-    return [job for job in jobs if isinstance(job, DatabaseJob)]
+        jobs += [
+            SqlJob(script, settings.sql_jobs, assembly.database, assembly.throttles, releaser.held_urls_in)
+            for script in config.sql_jobs
+        ]
+    return jobs + [CommandJob(command, settings) for command in config.crontab.commands]
 
 
 def find_job(jobs: Sequence[Job], name: str) -> Job:

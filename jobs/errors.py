@@ -43,7 +43,7 @@ class LimitReached(Unreachable):
     remedy = "Raise that limit on the server, or lower RECRAWL_DATABASE_MAX_CONNECTIONS."
 
 
-class TooSlow(Unreachable):
+class TooSlow(DatabaseError):
     """The server ended a statement that had used up its time."""
 
     code = "database_timeout"
@@ -111,17 +111,11 @@ class LeaseLost(Interrupted):
         )
 
 
-class TooLate(RecrawlError):
-    """A run was not begun or not resumed, because it could do harm so long after its time."""
+class DeletesHeld(RecrawlError):
+    """A clean-up could delete URLs that a rule is holding."""
 
-    code = "too_late"
+    code = "deletes_held"
     is_final = True
-
-
-class OutOfTurn(TooLate):
-    """A run was not begun, because the run that it should follow was too late."""
-
-    code = "out_of_turn"
 
 
 class TimedOut(RecrawlError):
@@ -141,5 +135,6 @@ class NotResumed(RecrawlError):
     is_final = True
 
 
-# The codes of failures that pass by themselves.
-PASSING = (Unreachable.code, Contention.code, ReadOnly.code)
+# These codes belong to no exception, because only a stored run has them.
+TOO_LATE, OUT_OF_TURN, ORPHANED, ROWS_LOCKED = "too_late", "out_of_turn", "orphaned", "rows_locked"
+TRANSIENT = (Unreachable, Contention, ReadOnly)

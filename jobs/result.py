@@ -7,9 +7,13 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from config.errors import RecrawlError
-from jobs.errors import Interrupted
+from jobs.errors import ORPHANED, ROWS_LOCKED, TRANSIENT, DeletesHeld, Interrupted, LeaseLost
+from jobs.position import START, Position
 
 RunStatus = Literal["running", "success", "partial", "failure", "interrupted"]
+ENDINGS: tuple[RunStatus, ...] = ("success", "partial", "failure", "interrupted")
+# Programs are shown the last three as `interrupted`. Unlike a run that is, they do not go on.
+RunState = Literal[RunStatus, "cut_off", "missed", "left_out"]
 Throttled = Literal["idle", "busy", "replica_lag"]
 
 
@@ -58,9 +62,20 @@ class Failure(NamedTuple):
     def of(cls, error: RecrawlError) -> "Failure":
         return cls(error.code, str(error), error.exit_status, error.is_final)
 
+    @classmethod
+    def of_bug(cls, error: Exception) -> "Failure":
+        return cls("internal", f"A bug in recrawl ({type(error).__name__}). Please report it.")
+
     @property
-    def status(self) -> RunStatus:
-        return "interrupted" if self.code == Interrupted.code else "failure"
+    def is_transient(self) -> bool:
+        return self.code in (*(kind.code for kind in (*TRANSIENT, Interrupted, LeaseLost)), ORPHANED, ROWS_LOCKED)
+
+    @property
+    def state(self) -> RunState:
+        """That of a run which ends with it."""
+        if self.code == Interrupted.code:
+            return "cut_off" if self.is_final else "interrupted"
+        return "left_out" if self.code == DeletesHeld.code else "failure"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,22 +89,29 @@ class Report:
     outcomes_noted: Outcomes = Outcomes()  # of earlier runs' releases
     released_by_host: Mapping[str, int] = field(default_factory=dict)  # only in a dry run
     held_by_host: Mapping[str, int] = field(default_factory=dict)  # only in a dry run
-    last_output: tuple[str, ...] = ()  # of a crontab command, as are the next two
     failure: Failure | None = None
+    stall: str | None = None  # the cause and the remedy, if its runs succeed but nobody takes up their work
+    last_output: tuple[str, ...] = ()  # of a crontab command, as is the next
     last_step: StepResult | None = None  # It is stored with the run's end, so that neither is without the other.
     remarks: tuple[str, ...] = ()  # sentences for the person who started the run
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunResult:
+class Run:
+    id: int = 0  # of its row in history; 0 until it has one
     job: str
-    status: RunStatus
+    state: RunState
+    only_host: str | None = None
+    fingerprint: str | None = None  # of the job's SQL when the run began
+    dry_run: bool = False
+    scheduled_at: datetime | None = None
     started_at: datetime
     finished_at: datetime | None = None
-    scheduled_at: datetime | None = None
     duration_seconds: float | None = None
-    dry_run: bool = False
     instance: str | None = None
+    tries: int = 1
+    seconds_until_retry: float = 0
+    position: Position = START
     counts: Counts = field(default_factory=Counts)
     outcomes: Outcomes = Outcomes()  # of this run's releases, as far as later runs have noted them
     steps: tuple[StepResult, ...] = ()  # those that have been begun
@@ -97,10 +119,27 @@ class RunResult:
     error: Failure | None = None
 
     @classmethod
-    def refused(cls, job: str, error: RecrawlError, now: datetime, scheduled_at: datetime | None = None) -> "RunResult":
-        """A run that could not even be claimed."""
-        failure = Failure.of(error)
-        return cls(job=job, status="failure", scheduled_at=scheduled_at, started_at=now, finished_at=now, error=failure)
+    def refused(cls, job: str, failure: Failure, now: datetime, scheduled_at: datetime | None = None) -> "Run":
+        """A run that could not even begin."""
+        return cls(job=job, state="failure", scheduled_at=scheduled_at, started_at=now, finished_at=now, error=failure)
+
+    @property
+    def status(self) -> RunStatus:
+        match self.state:
+            case "cut_off" | "missed" | "left_out":
+                return "interrupted"
+            case status:
+                return status
+
+    @property
+    def has_gone_wrong(self) -> bool:
+        return self.state not in ("running", "success", "interrupted")
+
+    @property
+    def is_half_done(self) -> bool:
+        """Whether some rows have had their batch, and others have yet to be tried."""
+        has_tried_every_row = self.state in ("success", "partial") or self.report.rows_failed > 0
+        return self.position.cursor is not None and not has_tried_every_row
 
 
 class Finding(NamedTuple):

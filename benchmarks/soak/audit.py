@@ -87,10 +87,10 @@ def audit_commands(crawl, folder):
     def count(condition):
         return crawl.value(f"SELECT COUNT(*) FROM recrawl_runs WHERE {condition}")
 
-    successes, owed = (
-        count("job = 'reset' AND status = 'success'"),
-        crawl.value("SELECT COUNT(*) FROM recrawl_owed_runs"),
-    )
+    # Successes collapse while a run waits, so each needs only some run, or some wait, that is no earlier.
+    last_success = crawl.value("SELECT last_success_at FROM recrawl_job_states WHERE job = 'reset'")
+    last_trigger = crawl.value("SELECT last_trigger_at FROM recrawl_job_states WHERE job = 'follow'")
+    successes = count("job = 'reset' AND status = 'success'")
     runs, sure = count("job = 'follow'"), count("job = 'follow' AND status = 'success'")
     facts = {
         "starts of the `@after` command": lines("followed"),
@@ -98,7 +98,8 @@ def audit_commands(crawl, folder):
         "runs of the `replicas: one` command": count("job = 'single'"),
     }
     broken = {
-        "successes without exactly one run after them": abs(successes - runs - owed),
+        "successes that the `@after` command has not heard of": int(last_trigger < last_success),
+        "its runs that follow no success": max(0, runs - successes),
         "starts of that command that no run accounts for": max(0, lines("followed") - runs, sure - lines("followed")),
         "times that the `replicas: one` command ran twice at once": lines("overlaps"),
     }

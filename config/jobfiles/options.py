@@ -17,6 +17,7 @@ class Options:
 
     batches: bool | None = None
     catch_up: bool | None = None
+    deletes_held: bool | None = None
     tables: tuple[str, ...] | None = None  # case-folded, and without their schemas
     timeout: timedelta | None = None
     retries: int | None = None
@@ -33,7 +34,8 @@ class Options:
         return replace(self, **{option.field: option.value})  # type: ignore[arg-type]
 
 
-FOR_SQL, FOR_COMMANDS = ("batches", "catch_up", "tables", "timeout"), ("catch_up", "replicas", "retries", "timeout")
+FOR_SQL = ("batches", "catch_up", "deletes_held", "tables", "timeout")
+FOR_COMMANDS = ("catch_up", "replicas", "retries", "timeout")
 
 
 class Option(NamedTuple):
@@ -88,6 +90,8 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "batches": ("batches", _switch),
     "batch": ("batches", _switch),
     "catchup": ("catch_up", _switch),
+    "deletesheld": ("deletes_held", _switch),
+    "deleteheld": ("deletes_held", _switch),
     "tables": ("tables", _tables),
     "table": ("tables", _tables),
     "timeout": ("timeout", parse_duration),

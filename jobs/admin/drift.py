@@ -37,7 +37,7 @@ def read_daemons(assembly: Assembly) -> list[DaemonRecord]:
         return []
     state = assembly.readable_state()
     with state.database.connect() as conn:
-        return live_daemons(state, conn)
+        return [daemon for daemon in live_daemons(state, conn) if daemon.queue == state.queue]
 
 
 def find_drift(config: Config, daemons: Sequence[DaemonRecord]) -> list[Drift]:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from config.retry_rules import Rule
 from config.schedule import Schedule
+from config.times import from_ms, to_ms
 from jobs.assembly import Assembly
 from jobs.queue.judge import Judge
 from jobs.queue.policy.host_state import UNKNOWN_HOST, HostState
 from jobs.queue.tables.hosts import Host, HostList
 from jobs.queue.verdicts import Verdict
-from jobs.state.tables import from_ms, to_ms
 
 
 class Wait(NamedTuple):

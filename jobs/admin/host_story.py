@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import date, datetime
 
+from config.times import from_ms, to_ms
 from jobs.admin.forecast import Forecast
 from jobs.queue.ledger.days import HostDay
 from jobs.queue.policy.decision import by_reason
@@ -14,7 +15,6 @@ from jobs.report.review import outage_rows
 from jobs.report.rows import ErrorRow, OutageRow
 from jobs.report.totals import Totals
 from jobs.state.job_days import date_of, day_number
-from jobs.state.tables import from_ms, to_ms
 
 DAYS_TOLD = 30
 _ERRORS_SHOWN = 5

@@ -7,12 +7,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
 
+from config.times import to_ms
 from jobs.admin.forecast import Forecast
 from jobs.queue.ledger.outcomes import Observer
 from jobs.queue.policy.decision import Reason
 from jobs.queue.policy.host_state import UpOrDown
 from jobs.queue.tables.hosts import Host, HostList
-from jobs.state.tables import to_ms
 
 _HOSTS_PER_READ = 1000
 _SORTING_MEMORY_KB = 32_000

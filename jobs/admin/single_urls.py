@@ -10,6 +10,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from config.errors import UsageError
+from config.times import from_ms, to_ms
 from jobs.admin.forecast import Forecast
 from jobs.assembly import Assembly
 from jobs.db.key import Key
@@ -21,7 +22,6 @@ from jobs.queue.tables.hosts import Host, HostList
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.queue.tables.urls import UrlTable
 from jobs.queue.verdicts import Verdict
-from jobs.state.tables import from_ms, to_ms
 
 
 class Marked(NamedTuple):

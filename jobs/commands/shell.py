@@ -25,9 +25,6 @@ KILL_AFTER = 5.0  # seconds from SIGTERM to SIGKILL
 RAISE_LIMITS = (
     "Raise the limits on open files, processes and memory (`ulimit -n`, `-u` and `-v`), or start fewer lines at once."
 )
-STOPPED = Failure(
-    "interrupted", "It was ended because recrawl was told to stop. It runs again at its next time.", is_final=True
-)
 _SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 

@@ -116,7 +116,7 @@ class Dialect(ABC):
         """Seconds behind the primary; None when unknown."""
         return None
 
-    def is_transactional(self, inspector: sa.Inspector, table: str, schema: str | None) -> bool:
+    def is_transactional(self, conn: sa.Connection, table: str, schema: str | None) -> bool:
         return True
 
     def unordered_indexes(self, conn: sa.Connection, table: str, schema: str | None) -> set[str]:

@@ -1,4 +1,4 @@
-"""Which tables a piece of SQL may use, and from which it may remove rows.
+"""Which tables a piece of SQL may use.
 
 It goes by the names that the text mentions, and follows them through views, triggers and foreign keys. So it may list
 a table too many, but none too few.
@@ -13,7 +13,7 @@ from jobs.db.catalogue import Catalogue
 ANY_TABLE = "*"
 # The events that a verb can set off. REPLACE is also a function, and FOR UPDATE only locks.
 _VERBS = {
-    r"\binsert\b(?!\s*\()|\bcopy\b|\bload\b": {"insert"},
+    r"\binsert\b(?!\s*\()|\bcopy\b|\bload\b|\bmerge\b": {"insert"},
     r"(?<!for )\bupdate\b": {"update"},
     r"\bdelete\b": {"delete"},
     r"\breplace\b(?!\s*\()": {"insert", "delete"},
@@ -24,22 +24,28 @@ _RUNS_HIDDEN_CODE = re.compile(r"\bcall\b|\bexecute\b")
 
 @dataclass(frozen=True)
 class Footprint:
-    uses: frozenset[str] = frozenset()
-    removes_from: frozenset[str] = frozenset()
+    tables: frozenset[str] = frozenset()
     runs_hidden_code: bool = False  # such as a procedure, or a function of the user's
+    # These two go by the job's own verbs, and not by what its triggers or cascades do.
+    deletes: bool = False
+    changes_rows: bool = False  # it may write in any other way
 
     def __or__(self, other: "Footprint") -> "Footprint":
-        hidden = self.runs_hidden_code or other.runs_hidden_code
-        return Footprint(self.uses | other.uses, self.removes_from | other.removes_from, hidden)
+        return Footprint(
+            self.tables | other.tables,
+            self.runs_hidden_code or other.runs_hidden_code,
+            self.deletes or other.deletes,
+            self.changes_rows or other.changes_rows,
+        )
+
+    @property
+    def is_cleanup(self) -> bool:
+        """Whether every step that writes is a DELETE or a TRUNCATE. Leaving such a job out keeps rows."""
+        return self.deletes and not self.changes_rows
 
     def overlaps(self, other: "Footprint") -> bool:
-        return _share_a_table(self.uses, other.uses)
-
-    def may_remove_rows_of(self, other: "Footprint") -> bool:
-        return _share_a_table(self.removes_from, other.uses)
-
-
-EVERYTHING = Footprint(frozenset([ANY_TABLE]), frozenset([ANY_TABLE]), runs_hidden_code=True)
+        some, others = self.tables, other.tables
+        return bool(some and others) and (ANY_TABLE in some or ANY_TABLE in others or not some.isdisjoint(others))
 
 
 def mentioned(names: Collection[str], sql: str) -> set[str]:
@@ -49,6 +55,11 @@ def mentioned(names: Collection[str], sql: str) -> set[str]:
     return {name for name in names if name in words or (not re.fullmatch(r"[\w$]+", name) and name in sql)}
 
 
+def events_of(sql: str) -> set[str]:
+    """What the verbs in `sql` can do to rows: insert, update, delete or truncate."""
+    return {event for verb, events in _VERBS.items() if re.search(verb, sql.casefold()) for event in events}
+
+
 class Tracer:
     def __init__(self, catalogue: Catalogue, declared_tables: Collection[str] | None = None) -> None:
         """`declared_tables` are those that hidden code uses, by the user's word. Without them, it may use any."""
@@ -56,16 +67,14 @@ class Tracer:
         self._visited: set[tuple[str, str | None]] = set()
 
     def of_text(self, sql: str) -> Footprint:
-        sql = sql.casefold()
-        events = {event for verb, events in _VERBS.items() if re.search(verb, sql) for event in events}
-        footprint = self.of_tables(mentioned(self._catalogue.tables, sql), events)
-        if _RUNS_HIDDEN_CODE.search(sql) or mentioned(self._catalogue.functions, sql):
+        footprint = self.of_tables(mentioned(self._catalogue.tables, sql), events_of(sql))
+        if _RUNS_HIDDEN_CODE.search(sql.casefold()) or mentioned(self._catalogue.functions, sql):
             footprint |= self.of_hidden_code()
         return footprint
 
     def of_hidden_code(self) -> Footprint:
         if self._declared is None:
-            return EVERYTHING
+            return Footprint(frozenset([ANY_TABLE]), runs_hidden_code=True)
         return Footprint(runs_hidden_code=True) | self.of_tables(self._declared, {"insert", "update", "delete"})
 
     def of_tables(self, tables: Collection[str], events: Set[str] = frozenset()) -> Footprint:
@@ -79,23 +88,18 @@ class Tracer:
         return footprint
 
     def _of_reading(self, table: str) -> Footprint:
-        footprint = Footprint(uses=frozenset(self._catalogue.with_relatives(table)))
+        footprint = Footprint(frozenset(self._catalogue.with_relatives(table)))
         if (definition := self._catalogue.views.get(table)) is not None:
             footprint |= self.of_text(definition) if definition else self.of_hidden_code()
         return footprint
 
     def _of_writing(self, table: str, event: str) -> Footprint:
-        catalogue, removes = self._catalogue, event in ("delete", "truncate")
-        footprint = Footprint(removes_from=frozenset(catalogue.with_relatives(table) if removes else ()))
-        footprint |= self.of_tables(mentioned(catalogue.tables, catalogue.views.get(table, "")), {event})
+        catalogue = self._catalogue
+        footprint = self.of_tables(mentioned(catalogue.tables, catalogue.views.get(table, "")), {event})
         for trigger in catalogue.triggers_on(table, event):
             footprint |= self.of_text(trigger.body) if trigger.body else self.of_hidden_code()
         if event == "truncate":  # with CASCADE it follows every foreign key
             footprint |= self.of_tables([key.child for key in catalogue.foreign_keys if key.parent == table], {event})
-        elif event == "delete":  # the children's rows are deleted, or updated to NULL
-            footprint |= self.of_tables(catalogue.children(table, event), {"delete", "update"})
+        elif event != "insert":  # The children's rows get the same, or are updated to NULL.
+            footprint |= self.of_tables(catalogue.children(table, event), {event, "update"})
         return footprint
-
-
-def _share_a_table(some: Set[str], others: Set[str]) -> bool:
-    return bool(some and others) and (ANY_TABLE in some or ANY_TABLE in others or not some.isdisjoint(others))

@@ -235,9 +235,11 @@ class MySQL(Dialect):
         lags = [channel[column] for channel in conn.exec_driver_sql(statement).mappings()]
         return None if not lags or None in lags else float(max(lags))
 
-    def is_transactional(self, inspector: sa.Inspector, table: str, schema: str | None) -> bool:
-        engine = inspector.get_table_options(table, schema).get("mysql_engine", "")
-        return engine.lower() not in ("myisam", "aria", "memory", "mrg_myisam")
+    def is_transactional(self, conn: sa.Connection, table: str, schema: str | None) -> bool:
+        # SHOW CREATE TABLE leaves the engine out under some values of sql_mode.
+        query = "SELECT engine FROM information_schema.tables WHERE table_schema = COALESCE(:schema, DATABASE())"
+        engine = conn.scalar(sa.text(f"{query} AND table_name = :table"), {"schema": schema, "table": table})
+        return (engine or "").lower() not in ("myisam", "aria", "memory", "mrg_myisam")
 
     def unordered_indexes(self, conn: sa.Connection, table: str, schema: str | None) -> set[str]:
         name = conn.dialect.identifier_preparer.format_table(sa.table(table, schema=schema))

@@ -58,7 +58,7 @@ class Table:
             self.info = {column["name"]: column for column in inspector.get_columns(self.name, schema)}
             self.primary = tuple(inspector.get_pk_constraint(self.name, schema)["constrained_columns"])
             self.indexes = list(self._indexes(inspector, conn, schema))
-            self.is_transactional = self.dialect.is_transactional(inspector, self.name, schema)
+            self.is_transactional = self.dialect.is_transactional(conn, self.name, schema)
         lossy = self._lossy_key_columns(conn)
         columns = (
             sa.column(sa.quoted_name(name, quote=True), LossyColumn(lossy[name]) if name in lossy else _Raw())

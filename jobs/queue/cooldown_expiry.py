@@ -12,16 +12,16 @@ from config.wording import counted
 from jobs.db.database import retry_on_lock
 from jobs.db.footprint import Footprint
 from jobs.db.key import load_keys
+from jobs.position import START
 from jobs.queue.releaser import Releaser, release_summary
 from jobs.queue.tables.cooldowns import CooldownTable, Entry
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import UrlTable
-from jobs.result import Counts, Finding, Report, RunResult
+from jobs.result import Counts, Finding, Report, Run
 from jobs.run.context import RunContext
-from jobs.run.job import DatabaseJob
+from jobs.run.job import Job
 from jobs.state.checkpoint import Progress
-from jobs.state.position import START
-from jobs.state.runs import RUNS
+from jobs.state.schema import RUNS
 from jobs.sweep.throttle import Throttle, Throttles
 
 log = structlog.get_logger()
@@ -30,8 +30,9 @@ _EXPIRY_BATCH = 300
 _REST_PER_REQUEUE = 9  # times as long as it took, so that requeueing takes at most a tenth of the time
 
 
-class CooldownJob(DatabaseJob):
+class CooldownJob(Job):
     name = "cooldown"
+    is_built_in = True
     has_own_lease = False
 
     def __init__(
@@ -64,7 +65,7 @@ class CooldownJob(DatabaseJob):
         """The URLs go first, so that a crash in between loses none."""
         cooldowns, report = self._open_cooldowns(), Report()
         # A resumed sweep has passed over the hosts that expired since the run began, so they are left to the next run.
-        expired = cooldowns.expired(ctx.checkpoint.run.result.started_at)
+        expired = cooldowns.expired(ctx.checkpoint.run.started_at)
         if self._requeues:
             cooldowns.verify_requeue()
             cooling = cooldowns.active(ctx.clock())
@@ -86,7 +87,7 @@ class CooldownJob(DatabaseJob):
             retry_on_lock(partial(_expire, ctx, cooldowns, expired[start : start + _EXPIRY_BATCH]))
         return report
 
-    def summary(self, result: RunResult) -> list[str]:
+    def summary(self, result: Run) -> list[str]:
         expired = (
             f"{counted(result.counts.cooldowns_expired, 'cooldown')} {'would be ' if result.dry_run else ''}expired."
         )
@@ -95,7 +96,7 @@ class CooldownJob(DatabaseJob):
 
 def _is_resting(ctx: RunContext) -> bool:
     """Whether the last requeue was too recent for the time that it took. A manual or resumed run never rests."""
-    if not ctx.checkpoint.run.result.scheduled_at or ctx.checkpoint.position != START:
+    if not ctx.checkpoint.run.scheduled_at or ctx.checkpoint.position != START:
         return False
     state = ctx.checkpoint.state
     runs = state.table(RUNS)

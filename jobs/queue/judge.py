@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import compress
 
+from config.times import to_ms
 from jobs.db.key import Key
 from jobs.queue.ledger.attempts import Attempts, Pasts, no_pasts, url_at
 from jobs.queue.ledger.host_states import HostStates
@@ -20,7 +21,6 @@ from jobs.queue.tables.hosts import Host, HostList
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.queue.tables.urls import UrlTable
 from jobs.queue.verdicts import NO_ROWS, JudgedPage, Ruling
-from jobs.state.tables import to_ms
 from jobs.sweep.pages import read_ahead
 
 KEPT_BYTES = 20_000_000  # of pages from the first pass, which the second then need not read again

@@ -9,8 +9,12 @@ import structlog
 
 from config.retry_rules import Rule
 from config.settings import RetrySettings, Settings
+from config.times import to_ms
 from config.wording import counted
 from jobs.db.database import retry_on_lock
+from jobs.db.footprint import Footprint
+from jobs.db.table import split_name
+from jobs.position import START, Position
 from jobs.queue.judge import Cooling, Judge, RetryRecords
 from jobs.queue.ledger.attempts import Attempts
 from jobs.queue.ledger.bookkeeping import Bookkeeper
@@ -25,12 +29,12 @@ from jobs.queue.selection import HostTally, Recorder, RetrySelection
 from jobs.queue.tables.cooldowns import CooldownTable
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import UrlTable
-from jobs.result import Counts, Report, RunResult
+from jobs.result import Counts, Report, Run
 from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
-from jobs.state.position import START, Position
 from jobs.state.store import StateStore
-from jobs.state.tables import State, to_ms
+from jobs.state.tables import State
+from jobs.sweep.change import Change
 from jobs.sweep.loop import cursor_on, sweep
 from jobs.sweep.throttle import Throttle, Throttles
 
@@ -54,9 +58,15 @@ class Releaser:
         self.retry_settings: RetrySettings = settings
         self.policy, self.covers_subdomains = Policy.of(settings, rules), settings.cooldown_subdomains
         self.tracks_retries = settings.tracks_retries
+        self._url_table = Footprint(frozenset([split_name(settings.urls_table, None)[1].casefold()]))
 
     def open_urls(self, *, with_errors: bool = False) -> UrlTable:
         return self._open_urls(with_errors or self.policy.needs_errors)
+
+    def held_urls_in(self, footprint: Footprint) -> Change | None:
+        """The skipped URLs, if `footprint` has their table and a rule or a cooldown can hold some of them back."""
+        can_hold = self.retry_settings.has_retry_policy or self._open_cooldowns is not None
+        return self.open_urls().release if can_hold and footprint.overlaps(self._url_table) else None
 
     def verify_cooldowns(self) -> None:
         if self._open_cooldowns:
@@ -151,6 +161,7 @@ class Releaser:
 
         if cursor_on(ctx, key_names=()) is None and ctx.checkpoint.position == START:
             Throttle(ctx, self._throttles).wait()
+            ctx.checkpoint.note_whole_since(ctx.clock())
             retry_on_lock(commit, urls.database.timeout)
         return Report()
 
@@ -160,7 +171,7 @@ def _stored_pace(state: State) -> CrawlerPace:
         return read_pace(state, conn)
 
 
-def release_summary(result: RunResult) -> list[str]:
+def release_summary(result: Run) -> list[str]:
     counts, noted = result.counts, result.report.outcomes_noted
     sentences = [f"{counted(counts.rows_affected, 'URL')} {'would be ' if result.dry_run else ''}put back to pending."]
     if held := held_text(counts.held):

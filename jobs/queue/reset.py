@@ -6,32 +6,31 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-import sqlalchemy as sa
 import structlog
 
 from config.schedule import Schedule
 from config.times import format_duration
 from jobs.db.footprint import Footprint
 from jobs.errors import MappingError
+from jobs.position import START
 from jobs.queue.findings import policy_findings
 from jobs.queue.ledger.crawlers import read_pace
 from jobs.queue.releaser import Releaser, release_summary
 from jobs.queue.selection import HostTally
 from jobs.queue.tables.hosts import HostList, host_of_entry
 from jobs.queue.tables.urls import UrlTable
-from jobs.result import Finding, Report, RunResult
+from jobs.result import Finding, Report, Run
 from jobs.run.context import RunContext
-from jobs.run.job import DatabaseJob
-from jobs.state.position import START
+from jobs.run.job import Job
 from jobs.state.tables import State
 
 log = structlog.get_logger()
 
 
-class ResetJob(DatabaseJob):
+class ResetJob(Job):
     name = "reset"
+    is_built_in = True
     has_own_lease = False
-    counts_held_urls = True
 
     def __init__(
         self, schedule: Schedule, releaser: Releaser, trace: Callable[[], Footprint], *, is_in_use: bool
@@ -55,17 +54,6 @@ class ResetJob(DatabaseJob):
 
     def findings(self, now: datetime) -> Iterator[Finding]:
         return policy_findings(self._releaser.retry_settings, self._releaser.policy.rules, self.schedule, now)
-
-    def find_stall(self, state: State, conn: sa.Connection) -> str | None:
-        if not (longest := self._releaser.retry_settings.retry_stalled_after):
-            return None
-        if (untouched := timedelta(milliseconds=read_pace(state, conn).untouched_for)) < longest:
-            return None
-        return (
-            f"The crawler has touched no released URL for {format_duration(untouched)}. Check that it is running, and "
-            "that it fetches rows which were put back to pending. If such a pause is normal, raise "
-            "RECRAWL_RETRY_STALLED_AFTER."
-        )
 
     def rows_to_do(self) -> int:
         return self._releaser.open_urls().count_matching()
@@ -92,7 +80,7 @@ class ResetJob(DatabaseJob):
         report = releaser.release(ctx, urls, releaser.selection(ctx, urls, records, scope=scope, tally=tally))
         return replace(report, released_by_host=tally.released, held_by_host=tally.held) if tally else report
 
-    def summary(self, result: RunResult) -> list[str]:
+    def summary(self, result: Run) -> list[str]:
         return release_summary(result)
 
     def _run_with_bookkeeping(self, ctx: RunContext, urls: UrlTable) -> Report:
@@ -105,7 +93,21 @@ class ResetJob(DatabaseJob):
         assert selection is not None
         report = releaser.release(ctx, urls, selection)
         books.forget_finished(selection.seen, accounted_for=selection.urls_with_attempts + noted.pending)
-        return replace(report, outcomes_noted=replace(noted, pending=0))  # Those that are pending are no news.
+        # Those that are pending are no news.
+        return replace(report, outcomes_noted=replace(noted, pending=0), stall=self._stall(ctx.checkpoint.state))
+
+    def _stall(self, state: State) -> str | None:
+        if not (longest := self._releaser.retry_settings.retry_stalled_after):
+            return None
+        with state.database.connect() as conn:
+            untouched = timedelta(milliseconds=read_pace(state, conn).untouched_for)
+        if untouched < longest:
+            return None
+        return (
+            f"The crawler has touched no released URL for {format_duration(untouched)}. Check that it is running, and "
+            "that it fetches rows which were put back to pending. If such a pause is normal, raise "
+            "RECRAWL_RETRY_STALLED_AFTER."
+        )
 
     def _scope(self, ctx: RunContext) -> HostList | None:
         if not (only_host := ctx.checkpoint.run.only_host):

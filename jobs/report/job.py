@@ -5,29 +5,22 @@ from datetime import datetime, timedelta
 
 from config.retry_rules import Rule
 from jobs.assembly import Assembly
-from jobs.db.footprint import Footprint
 from jobs.report import summary
 from jobs.report.review import days_of, review
-from jobs.result import Report, RunResult
+from jobs.result import Report, Run
 from jobs.run.context import RunContext
-from jobs.run.job import DatabaseJob
+from jobs.run.job import Job
 
 _DAY = timedelta(days=1)
 _TIMES_SAMPLED = 8
 
 
-class ReportJob(DatabaseJob):
+class ReportJob(Job):
     name = "recrawl-report"
+    is_built_in = True
 
     def __init__(self, assembly: Assembly, rules: Sequence[Rule]) -> None:
         self.schedule, self._assembly, self._rules = assembly.settings.report_schedule, assembly, rules
-
-    def footprint(self) -> Footprint:
-        """It only reads, so no job need wait for it."""
-        return Footprint()
-
-    def preflight(self) -> None:
-        """A report shows what it has, whatever the URL table lacks."""
 
     def run(self, ctx: RunContext) -> Report:
         """It covers the whole days up to yesterday, so that one report follows on from the last."""
@@ -36,7 +29,7 @@ class ReportJob(DatabaseJob):
         advice = (line for each in found.advice for line in ("", each.message, *each.paste.splitlines()))
         return Report(remarks=(f"{summary.title(found)}:", *summary.sentences(found), *advice))
 
-    def summary(self, result: RunResult) -> list[str]:
+    def summary(self, result: Run) -> list[str]:
         return list(result.report.remarks)
 
     def _longest_gap(self, now: datetime) -> timedelta:

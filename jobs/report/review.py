@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from config.retry_rules import Rule
+from config.times import from_ms, to_ms
 from jobs.assembly import Assembly
 from jobs.errors import MappingError
 from jobs.queue.ledger.days import HostDay, Outage
@@ -22,7 +23,7 @@ from jobs.report.rows import ErrorRow, HostRow, OutageRow, Review
 from jobs.report.totals import Totals
 from jobs.state.job_days import DAYS_KEPT, day_number
 from jobs.state.runs import last_complete_run
-from jobs.state.tables import State, from_ms, to_ms
+from jobs.state.tables import State
 
 _ROWS_SHOWN = 10  # of hosts, of outages and of errors
 _HOSTS_WEIGHED = 1000  # for advice
@@ -127,7 +128,7 @@ def _long_pending(state: State) -> Counter[str]:
     if last is None:
         return waiting
     for _, release in read_releases(state):
-        if release.released_at > to_ms(last.result.started_at) - DAY:
+        if release.released_at > to_ms(last.started_at) - DAY:
             break
         waiting.update(release.hosts)
     return waiting

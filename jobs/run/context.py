@@ -16,8 +16,9 @@ from jobs.db.liveness import Liveness
 from jobs.errors import Interrupted, TimedOut
 from jobs.run.lease_keeper import LeaseKeeper
 from jobs.run.listener import Listener
+from jobs.run.stop import Stop
 from jobs.state.checkpoint import Checkpoint, Progress
-from jobs.state.job_states import JobState, read_jobs
+from jobs.state.schema import JOB_STATES
 
 Write = Callable[[sa.Connection], Progress]
 
@@ -67,13 +68,12 @@ class RunContext:
     writer: Writer
     listener: Listener
     clock: Callable[[], datetime]
-    stop: Event
+    stop: Stop
     lease_keeper: LeaseKeeper
     liveness: Liveness
-    is_manual: bool
     timeout: timedelta | None
     _began: float = field(default_factory=time.monotonic)
-    _pause_read_at: float = 0
+    _pause_read_at: float = field(default_factory=time.monotonic)
 
     @cached_property
     def as_of(self) -> datetime:
@@ -98,12 +98,19 @@ class RunContext:
             raise Interrupted("Stopped by a signal, between two commits. The next try or the next run does the rest.")
         self.check_timeout()
         self.lease_keeper.raise_if_lost()
-        if not self.is_manual and time.monotonic() - self._pause_read_at > 1:
-            state = self.checkpoint.state
-            with state.database.connect() as conn:
-                if read_jobs(state, conn).get(self.job, JobState()).is_paused(self.clock()):
-                    raise Interrupted(f"The job was paused in mid-run. `recrawl resume {self.job}` lets it go on.")
-            self._pause_read_at = time.monotonic()
+        self.check_pause()
+
+    def check_pause(self) -> None:
+        """Raise if the job has been paused. It asks at most once a second. A run by hand ignores a pause."""
+        if self.checkpoint.is_manual or time.monotonic() - self._pause_read_at < 1:
+            return
+        state = self.checkpoint.state
+        jobs = state.table(JOB_STATES)
+        with state.database.connect() as conn:
+            paused_until = conn.scalar(sa.select(jobs.c.paused_until).where(state.ours(jobs, self.job)))
+        self._pause_read_at = time.monotonic()
+        if paused_until and paused_until > self.clock():
+            raise Interrupted(f"The job was paused in mid-run. `recrawl resume {self.job}` ends the pause.")
 
     def sleep(self, seconds: float) -> None:
         end = time.monotonic() + seconds

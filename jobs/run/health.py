@@ -1,125 +1,100 @@
-"""Whether a job is failing, overdue or stalled. The status, the heartbeat, notifications and gauges all ask here."""
+"""Each job's health. `recrawl status`, the gauges, the notifications and the heartbeat only show it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Literal
 
+from config.schedule import Schedule
 from config.times import format_duration
-from jobs.db.footprint import Footprint
-from jobs.result import RunResult
-from jobs.run.job import DatabaseJob, Job
-from jobs.run.overview import Overview
-from jobs.state.job_states import JobState
-from jobs.state.leases import Holder
+from jobs.result import Run
+from jobs.run.plan import LONGEST_WAIT, Decision, missed_because, plan
+from jobs.state.snapshot import JobState, Snapshot, Times
 
 OVERDUE_AFTER = timedelta(minutes=1)  # long enough for a standby to take over
-OVERDUE_AT_WORK_AFTER = timedelta(hours=1)
+HANGING = "If it hangs, end it. A `timeout` ends such a run by itself, and says that any shorter one is normal."
 
 
-@dataclass(frozen=True, kw_only=True)
-class Problem:
-    job: str
-    kind: Literal["failing", "overdue", "stalled", "conflict"]
-    message: str  # the cause and the remedy
+@dataclass(frozen=True)
+class JobHealth:
+    job: JobState
+    trouble: Literal["failing", "overdue", "stalled"] | None = None
+    message: str = ""  # the trouble's cause and remedy
     instance: str | None = None  # where it failed, or is running
-    failed_run: RunResult | None = None  # None while another try is under way, or if only another daemon knows it
+    overdue: timedelta = timedelta()  # how long it has been behind, if it is in trouble
+    why_waiting: str = ""
+    waiting_for: str | None = None
 
 
-def find_problems(
-    jobs: Sequence[Job], overview: Overview, now: datetime, failed_here: Mapping[str, RunResult] | None = None
-) -> list[Problem]:
-    """At most one for each job, and none for a job that is paused.
-
-    A daemon passes its own failed runs in `failed_here`, because it may not have been able to store them.
-    """
-    problems = []
-    for job in jobs:
-        stored = overview.jobs.get(job.name, JobState())
-        if stored.is_paused(now):
-            continue
-        own_failure = (failed_here or {}).get(job.name)
-        if problem := _failing(job, overview, own_failure) or _overdue(job, jobs, overview, now):
-            problems.append(problem)
-        elif stall := overview.stalls.get(job.name):
-            problems.append(Problem(job=job.name, kind="stalled", message=stall))
-    return problems
+def health_of_jobs(snapshot: Snapshot, now: datetime) -> dict[str, JobHealth]:
+    """For each of our jobs. One that is paused is never in trouble."""
+    decisions, found = plan(snapshot, now), {}
+    for name, job in snapshot.ours.items():
+        decision = decisions.get(name, Decision(job))
+        health = JobHealth(job) if job.is_paused(now) or not job.has_daemon else _judged(decision, snapshot, now)
+        if health.trouble in ("failing", "overdue"):
+            behind_since = job.behind_since(now) or (job.failure.scheduled_at if job.failure else None)
+            health = replace(health, overdue=max(timedelta(), now - (behind_since or now)))
+        found[name] = replace(health, why_waiting=decision.reason, waiting_for=decision.waiting_for)
+    return found
 
 
-def is_cured(job: Job, failure: RunResult, overview: Overview) -> bool:
-    """A crontab command runs on every host, so only a run by hand speaks for a host other than its own."""
-    failed_at = failure.finished_at or failure.started_at
-    if isinstance(job, DatabaseJob):
-        succeeded_at = overview.jobs.get(job.name, JobState()).last_success_at
-        return succeeded_at is not None and succeeded_at >= (
-            failed_at if job.schedule.after else failure.scheduled_at or failed_at
-        )
-    last = overview.verdicts.get(job.name)
-    return last is not None and last.status == "success" and not last.scheduled_at and last.started_at > failed_at
+def is_trouble(run: Run, schedule: Schedule, now: datetime) -> bool:
+    """Whether a run that the schedule started makes its job count as failing, until the job next succeeds."""
+    if run.state == "missed":
+        return not schedule.is_frequent(now)
+    return run.has_gone_wrong and not (run.state == "cut_off" and schedule.text == "@reboot")  # That one starts again.
 
 
-def waiting_for(job: Job, jobs: Sequence[Job], overview: Overview, now: datetime) -> Holder | None:
-    """The running job that keeps this one from its turn, directly or through others that are waiting too."""
-
-    def is_behind(other: Job) -> bool:
-        return bool(overview.jobs.get(other.name, JobState()).overdue(other.schedule, now))
-
-    if job.name in overview.running or not is_behind(job):
-        return None
-    line, others = [job], [other for other in jobs if other is not job]
-    for waiting in line:  # it grows on the way
-        for other in [other for other in others if _take_turns(waiting, other, overview)]:
-            if other.name in overview.running:
-                return overview.running[other.name]
-            others.remove(other)
-            if is_behind(other):
-                line.append(other)
-    return None
-
-
-def takes_its_time(job: Job) -> bool:
-    """Whether a long run is no sign that it hangs: it has a limit of its own, or no times that it could miss."""
-    return job.is_command and bool(job.options.timeout or job.schedule.after)
-
-
-def _take_turns(one: Job, other: Job, overview: Overview) -> bool:
-    if not (isinstance(one, DatabaseJob) and isinstance(other, DatabaseJob)):
-        return False
-    first, second = (overview.footprints.get(job.name, Footprint()) for job in (one, other))
-    return first.overlaps(second) or not (one.has_own_lease or other.has_own_lease)
-
-
-def _failing(job: Job, overview: Overview, own_failure: RunResult | None) -> Problem | None:
-    for run in (own_failure, overview.verdicts.get(job.name)):
-        if run is None or run.status == "success" or is_cured(job, run, overview):
-            continue
-        if run.error:
-            return Problem(
-                job=job.name, kind="failing", message=run.error.message, instance=run.instance, failed_run=run
-            )
-        if job.name in overview.running:
-            message = "Its run has needed several tries, and another is under way. The daemon's log has the cause."
-            return Problem(job=job.name, kind="failing", message=message, instance=run.instance)
-    for daemon in overview.daemons:
+def _judged(decision: Decision, snapshot: Snapshot, now: datetime) -> JobHealth:
+    job = decision.job
+    if job.failure and job.failure.error:
+        return JobHealth(job, "failing", job.failure.error.message, job.failure.instance)
+    for daemon in snapshot.daemons:
         if job.name in daemon.failing_commands:
             message = f"On {daemon.instance} it has failed, or hangs. `recrawl history` has the output."
-            return Problem(job=job.name, kind="failing", message=message, instance=daemon.instance)
-    return None
-
-
-def _overdue(job: Job, jobs: Sequence[Job], overview: Overview, now: datetime) -> Problem | None:
-    """A command without a lease is not caught up, so it is never overdue. Nor is one that may take its time."""
-    if not isinstance(job, DatabaseJob) or (takes_its_time(job) and job.name in overview.running):
-        return None
-    late = overview.jobs.get(job.name, JobState()).overdue(job.schedule, now)
-    holder = overview.running.get(job.name) or waiting_for(job, jobs, overview, now)
-    if late <= (OVERDUE_AT_WORK_AFTER if holder else OVERDUE_AFTER):
-        return None
-    if holder is None:
-        why = "no run is under way. Check that a daemon is running, and read its log."
-    elif holder.job == job.name:
-        why = "its run has not ended. Look for a throttle or a lock that holds it up."
+            return JobHealth(job, "failing", message, daemon.instance)
+    up_since = snapshot.daemons[0].started_at if snapshot.daemons else now
+    if job.running_on:
+        health = _while_running(job, up_since, now)
+    elif times := job.in_line:
+        health = _while_in_line(decision, _lateness(job, times, up_since, now))
     else:
-        why = f"it is waiting for job {holder.job} to end. Look for a throttle or a lock that holds that job up."
-    message = f"It was due {format_duration(late)} ago, and {why}"
-    return Problem(job=job.name, kind="overdue", message=message, instance=holder.instance if holder else None)
+        health = _while_idle(job, up_since, now)
+    return health or (JobHealth(job, "stalled", job.stall) if job.stall else JobHealth(job))
+
+
+def _while_running(job: JobState, up_since: datetime, now: datetime) -> JobHealth | None:
+    times, definition = job.begun or job.waiting, job.definition
+    if times is None or (late := _lateness(job, times, up_since, now)) <= LONGEST_WAIT:
+        return None
+    opening = f"It was due {format_duration(late)} ago, and its run has not ended."
+    if not definition.is_command:
+        return JobHealth(job, "overdue", f"{opening} Look for a throttle or a lock that holds it up.", job.running_on)
+    # A command that follows another job has no time to miss, until the other succeeds again.
+    keeps_a_run_waiting = job.last_trigger_at is not None and job.last_trigger_at > times.last
+    if definition.has_timeout or (job.schedule.after and not keeps_a_run_waiting):
+        return None
+    return JobHealth(job, "failing", f"{opening} {HANGING}", job.running_on)
+
+
+def _while_in_line(decision: Decision, late: timedelta) -> JobHealth | None:
+    if late <= (LONGEST_WAIT if decision.action == "wait" else OVERDUE_AFTER):
+        return None
+    why = "No run is under way. Check that a daemon is running, and read its log."
+    if decision.waiting_for:
+        why = f"{decision.reason} Look for a throttle or a lock that holds that job up."
+    return JobHealth(decision.job, "overdue", f"It was due {format_duration(late)} ago. {why}")
+
+
+def _while_idle(job: JobState, up_since: datetime, now: datetime) -> JobHealth | None:
+    """A time may have passed without a stored run, as those of a local command do while no daemon is up."""
+    behind_since = job.behind_since(now)
+    if behind_since is None or behind_since >= min(up_since, now - OVERDUE_AFTER) or job.schedule.is_frequent(now):
+        return None
+    return JobHealth(job, "overdue", missed_because(job.name, behind_since, now).message)
+
+
+def _lateness(job: JobState, times: Times, up_since: datetime, now: datetime) -> timedelta:
+    """Downtime alone is no trouble for a frequent job."""
+    is_excused = times.first < up_since < now and job.schedule.is_frequent(now)
+    return now - (up_since if is_excused else times.first)

@@ -16,10 +16,10 @@ _RENEWALS_PER_LEASE = 3
 
 
 class LeaseKeeper:
-    """A frozen process renews nothing. Nor does one whose job is stuck or is stopping, so another can take over."""
+    """A frozen process renews nothing. Nor does one whose job is stuck, so another can take over."""
 
-    def __init__(self, checkpoint: Checkpoint, job_thread: Watch | None, stop: threading.Event) -> None:
-        self._checkpoint, self._job_thread, self._stop = checkpoint, job_thread, stop
+    def __init__(self, checkpoint: Checkpoint, job_thread: Watch | None) -> None:
+        self._checkpoint, self._job_thread = checkpoint, job_thread
         self._run_ended = threading.Event()
         self._lost: LeaseLost | None = None
 
@@ -40,7 +40,7 @@ class LeaseKeeper:
 
     def _keep(self) -> None:
         interval = self._checkpoint.lease.duration.total_seconds() / _RENEWALS_PER_LEASE
-        while not (self._run_ended.wait(interval / 4) or self._stop.is_set()):
+        while not self._run_ended.wait(interval / 4):
             is_due = time.monotonic() - self._checkpoint.renewed_at > interval  # each batch renews it too
             if not is_due or (self._job_thread and self._job_thread.is_stuck):
                 continue

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import structlog
 
-from jobs.result import Counts, RunResult, Throttled
+from jobs.result import Counts, Run, Throttled
 
 log = structlog.get_logger()
 
@@ -15,9 +15,6 @@ class Listener:
     def started(self, job: str) -> None:
         pass
 
-    def command_started(self, result: RunResult) -> None:
-        """For a command that has no lease, and so no row in history yet."""
-
     def advanced(self, job: str, rows: int) -> None:
         """`rows` more rows have been changed or passed over."""
 
@@ -27,7 +24,7 @@ class Listener:
     def skipped(self, job: str) -> None:
         """A crontab command was due, and was not started because it is still running."""
 
-    def finished(self, result: RunResult, added: Counts) -> None:
+    def finished(self, result: Run, added: Counts) -> None:
         """A resumed run reports its totals; `added` is this try's part of them."""
 
 
@@ -40,9 +37,6 @@ class Listeners(Listener):
     def started(self, job: str) -> None:
         self._tell(lambda listener: listener.started(job))
 
-    def command_started(self, result: RunResult) -> None:
-        self._tell(lambda listener: listener.command_started(result))
-
     def advanced(self, job: str, rows: int) -> None:
         self._tell(lambda listener: listener.advanced(job, rows))
 
@@ -52,7 +46,7 @@ class Listeners(Listener):
     def skipped(self, job: str) -> None:
         self._tell(lambda listener: listener.skipped(job))
 
-    def finished(self, result: RunResult, added: Counts) -> None:
+    def finished(self, result: Run, added: Counts) -> None:
         self._tell(lambda listener: listener.finished(result, added))
 
     def _tell(self, event: Callable[[Listener], None]) -> None:

@@ -5,18 +5,20 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 import sqlalchemy as sa
 
 from jobs.errors import LeaseLost
-from jobs.result import Counts, RunResult, StepResult
-from jobs.state.history import prune
-from jobs.state.job_states import excuse, note_success
+from jobs.position import Position
+from jobs.result import Counts, Run, StepResult
+from jobs.state.history import prune, record_end
+from jobs.state.job_states import update_job
 from jobs.state.leases import Lease
-from jobs.state.owed_runs import owe_followers
-from jobs.state.position import Position
-from jobs.state.postponed_keys import add_list, delete_list, delete_lists_of, read_lists
-from jobs.state.runs import advance_run, end_run, read_run
+from jobs.state.postponed_keys import add_list, delete_list, delete_lists_of
+from jobs.state.runs import advance_run, read_runs
+from jobs.state.schema import JOB_STATES
+from jobs.state.snapshot import JobState
 
 _LONGEST_RETRY_DELAY = 300
 
@@ -38,11 +40,10 @@ class Progress:
 
 
 class Checkpoint:
-    def __init__(self, conn: sa.Connection, lease: Lease, run_id: int) -> None:
-        self.state, self.lease = lease.state, lease
-        self.run = read_run(self.state, conn, run_id)  # as it was when this try began
-        self.counts, self.position, self.steps = self.run.result.counts, self.run.position, self.run.result.steps
-        self.postponed = read_lists(self.state, conn, run_id)
+    def __init__(self, lease: Lease, job: JobState, run: Run, postponed: dict[int, str], *, is_manual: bool) -> None:
+        """`job` and `run` are as they were when this try began."""
+        self.state, self.lease, self.job, self.run, self.is_manual = lease.state, lease, job, run, is_manual
+        self.counts, self.position, self.steps, self.postponed = run.counts, run.position, run.steps, postponed
         self.renewed_at = time.monotonic()
         self._updating = threading.Lock()
 
@@ -79,29 +80,51 @@ class Checkpoint:
 
         self._committed(progress, self.state.database.write(write), has_renewed=True)
 
-    def close(self, result: RunResult, history_limit: int) -> RunResult:
-        """Record the end and give the lease back. Safe to repeat. The counts returned are the database's own."""
-        state, run = self.state, self.run
-        delay = retry_delay(run.tries) if result.status in ("failure", "partial") else 0
-        has_tried_every_row = result.status == "partial" or result.report.rows_failed > 0
+    def note_whole_since(self, time: datetime | None) -> None:
+        """Tell the jobs that are waiting since when this one has run whole statements. None is for batches."""
+        self.state.database.write(lambda conn: update_job(self.state, conn, self.job, whole_since=time))
 
-        def write(conn: sa.Connection) -> RunResult:
+    def close(self, run: Run, history_limit: int) -> Run:
+        """Record the end and give the lease back. Safe to repeat. The counts returned are the database's own."""
+        state, job = self.state, self.job
+        has_tried_every_row = run.state == "partial" or run.report.rows_failed > 0
+
+        def write(conn: sa.Connection) -> Run:
             self.lease.give_back(conn)
-            is_repeat = read_run(state, conn, run.id).result.status == "success"
-            end_run(state, conn, run, result, retry_after=delay)
-            if result.status == "success" and not run.only_host and not is_repeat:
-                success = max(filter(None, (result.finished_at, result.scheduled_at)))  # our clock may be behind
-                note_success(state, conn, result.job, success)
-                owe_followers(state, conn, result.job, success)
-            elif result.status == "interrupted" and result.error and result.error.is_final and result.scheduled_at:
-                excuse(state, conn, result.job, result.scheduled_at)  # it was left out on purpose
-            if has_tried_every_row and not result.scheduled_at:  # nothing resumes such a run
+            stored = next(iter(read_runs(state, conn, [run.id])), run)  # Somebody may have emptied the history.
+            ended = replace(run, counts=stored.counts, outcomes=stored.outcomes)
+            record_end(
+                state,
+                conn,
+                job,
+                ended,
+                is_trouble=run.has_gone_wrong and (run.scheduled_at is not None or not self.is_manual),
+                is_the_jobs_success=run.state == "success" and not run.only_host and not self._is_for_an_earlier_time,
+                **self._changes_to_the_job(ended),
+            )
+            if has_tried_every_row and not run.scheduled_at:  # nothing resumes such a run
                 delete_lists_of(state, conn, [run.id])
-            stored = read_run(state, conn, run.id).result
-            prune(state, conn, result.job, history_limit)
-            return replace(result, counts=stored.counts, outcomes=stored.outcomes, steps=stored.steps)
+            prune(state, conn, job, history_limit)
+            return ended if run.report.last_step else replace(ended, steps=stored.steps)
 
         return state.database.write(write)
+
+    @property
+    def _is_for_an_earlier_time(self) -> bool:
+        """Whether this try only finishes a half-done run, so that the one which is waiting can begin."""
+        return not self.is_manual and self.job.waiting is not None
+
+    def _changes_to_the_job(self, run: Run) -> dict[str, object]:
+        changes: dict[str, object] = {"whole_since": None}
+        is_final = run.error is not None and run.error.is_final
+        if run.scheduled_at and (run.state == "success" or is_final):
+            changes["begun_first"] = None
+        if is_final and self._is_for_an_earlier_time:  # Each time earns the half-done run one more try.
+            changes |= {"waiting_first": None, "waiting_last": None}
+        if run.state == "success":
+            changes["scheduled_run_id" if run.scheduled_at else "manual_run_id"] = None
+            changes["rows_affected"] = self.state.table(JOB_STATES).c.rows_affected + run.counts.rows_affected
+        return changes
 
     def _write(self, conn: sa.Connection, progress: Progress) -> dict[int, str]:
         has_news = progress.position or progress.steps or progress.counts != Counts()

@@ -8,78 +8,61 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from jobs.state.leases import instance_name
-from jobs.state.tables import Instant, State, declare
+from jobs.state.schema import DAEMONS
+from jobs.state.tables import State
 
-DAEMONS = declare(
-    "daemons",
-    instance=sa.Text,
-    version=sa.Text,
-    started_at=Instant,
-    seen_at=Instant,
-    alive_until=sa.BigInteger,
-    settings=sa.Text,
-    failing_commands=sa.Text,
-)
+_JOBS = "jobs"  # the key under which the stored settings list them
 
 
 @dataclass(frozen=True, kw_only=True)
 class DaemonRecord:
+    queue: str = ""
     instance: str
     version: str
     started_at: datetime
     seen_at: datetime
     settings: Mapping[str, str]  # by variable, less the secrets
-    failing_commands: Collection[str] = ()  # the crontab jobs whose last run on that daemon failed
-
-
-@dataclass(frozen=True, kw_only=True)
-class SignOfLife:
-    version: str
-    settings: Mapping[str, str]
-    failing_commands: Collection[str]
-    uptime: float  # seconds
-    valid_for: float  # seconds after which the daemon counts as dead, unless it has given another
+    jobs: Collection[str] = ()
+    failing_commands: Collection[str] = ()  # the local commands whose last run on that daemon failed
 
 
 def live_daemons(state: State, conn: sa.Connection) -> list[DaemonRecord]:
-    """The oldest comes first."""
+    """List those of every queue, the oldest first."""
     daemons = state.table(DAEMONS)
-    alive = daemons.select().where(state.ours(daemons), daemons.c.alive_until > state.database.clock)
-    return [
-        DaemonRecord(
-            instance=row.instance,
-            version=row.version,
-            started_at=row.started_at,
-            seen_at=row.seen_at,
-            settings=json.loads(row.settings),
-            failing_commands=json.loads(row.failing_commands),
-        )
-        for row in conn.execute(alive.order_by(daemons.c.started_at, daemons.c.instance))
-    ]
+    alive = daemons.select().where(daemons.c.alive_until > state.database.clock)
+    return list(map(_record, conn.execute(alive.order_by(daemons.c.started_at, daemons.c.instance)).mappings()))
 
 
-def live_instances(state: State, conn: sa.Connection) -> set[str]:
-    """Of every queue."""
-    c = state.table(DAEMONS).c
-    return set(conn.scalars(sa.select(c.instance).where(c.alive_until > state.database.clock)))
+def _record(row: sa.RowMapping) -> DaemonRecord:
+    settings = json.loads(row["settings"])
+    return DaemonRecord(
+        queue=row["queue"],
+        instance=row["instance"],
+        version=row["version"],
+        started_at=row["started_at"],
+        seen_at=row["seen_at"],
+        jobs=frozenset(settings.pop(_JOBS, "").split()),
+        settings=settings,
+        failing_commands=json.loads(row["failing_commands"]),
+    )
 
 
-def record_alive(state: State, conn: sa.Connection, sign: SignOfLife) -> None:
-    """A daemon that is new here also deletes the rows of the dead, so restarts do not make the table grow."""
+def record_alive(state: State, conn: sa.Connection, daemon: DaemonRecord, valid_for: float) -> None:
+    """It counts as dead after `valid_for` seconds. One that is new here also deletes the rows of the dead."""
     daemons, clock = state.table(DAEMONS), state.database.clock
     news = {
         "seen_at": clock,
-        "alive_until": clock + round(sign.valid_for * 1000),
-        "settings": json.dumps(sign.settings),
-        "failing_commands": json.dumps(sorted(sign.failing_commands)),
+        "alive_until": clock + round(valid_for * 1000),
+        "settings": json.dumps({**daemon.settings, _JOBS: " ".join(daemon.jobs)}),
+        "failing_commands": json.dumps(sorted(daemon.failing_commands)),
     }
-    if conn.execute(daemons.update().where(_is(state, [instance_name()])).values(news)).rowcount:
+    if conn.execute(daemons.update().where(_is(state, [daemon.instance])).values(news)).rowcount:
         return
     dead = sa.select(daemons.c.instance).where(state.ours(daemons), daemons.c.alive_until <= clock)
     if instances := conn.scalars(dead).all():
         conn.execute(daemons.delete().where(_is(state, instances), daemons.c.alive_until <= clock))
-    started_at = clock - round(sign.uptime * 1000)
-    state.insert(conn, daemons, instance=instance_name(), version=sign.version, started_at=started_at, **news)
+    started_at = clock - round((daemon.seen_at - daemon.started_at).total_seconds() * 1000)
+    state.insert(conn, daemons, instance=daemon.instance, version=daemon.version, started_at=started_at, **news)
 
 
 def record_stopped(state: State, conn: sa.Connection) -> None:

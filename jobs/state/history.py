@@ -1,82 +1,105 @@
-"""Listing and pruning past runs, and recording crontab commands.
-
-A database job's row is inserted by claims.py and finished by checkpoint.py.
-"""
+"""Recording how a try has ended, for every kind of job, and listing and pruning past runs."""
 
 from collections.abc import Collection
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
 from config.times import EPOCH
-from jobs.result import RunResult
+from jobs.errors import ORPHANED
+from jobs.result import Failure, Run
 from jobs.state.job_days import add_runs
-from jobs.state.job_states import ensure_job, lock_job, note_success
+from jobs.state.job_states import dump_failure, trigger_followers, update_job
 from jobs.state.leases import live_holders
-from jobs.state.owed_runs import owe_followers
 from jobs.state.postponed_keys import delete_lists_of
-from jobs.state.runs import ORPHANED, add_command_run, delete_runs, end_command_run, keep_alive, newest_runs, old_runs
+from jobs.state.runs import delete_runs, end_run, newest_runs, read_runs, storable
+from jobs.state.schema import JOB_STATES, RUNS
+from jobs.state.snapshot import JobState
 from jobs.state.tables import State
 
-RENEW_EVERY, _ALIVE_FOR = 5, 15  # seconds, for the row of a command that has no lease
+KEPT_OF_A_GONE_JOB = timedelta(days=90)
+_PRUNED_AT_ONCE = 500
+_ORPHANED = Failure(ORPHANED, "Its process died or stalled. A scheduled run is resumed where that is safe.")
 
 
 def recent_runs(
     state: State, conn: sa.Connection, *, job: str | None, limit: int, since: datetime = EPOCH
-) -> list[RunResult]:
-    """Newest first. A run is only running while its lease lasts, or its row is renewed."""
-    running = live_holders(state, conn)
+) -> list[Run]:
+    """Newest first. A run is only running while its process has a lease for it."""
+    holders = live_holders(state, conn)
     runs = newest_runs(state, conn, job=job, limit=limit, since=since)
-    running |= live_holders(state, conn)  # a run may have begun or ended between the reads
-    return [
-        _as_it_stands(run.result, is_alive=run.result.job in running or run.seconds_until_retry > 0) for run in runs
-    ]
+    holders += live_holders(state, conn)  # a run may have begun or ended between the reads
+
+    def as_it_stands(run: Run) -> Run:
+        if not any(holder.instance == run.instance and holder.job in (run.job, None) for holder in holders):
+            return orphaned(run)
+        steps = (replace(step, status="running") if step.status == "in_doubt" else step for step in run.steps)
+        return replace(run, steps=tuple(steps))
+
+    return [as_it_stands(run) if run.state == "running" else run for run in runs]
 
 
-def _as_it_stands(result: RunResult, *, is_alive: bool) -> RunResult:
-    if result.status != "running":
-        return result
-    if not is_alive:
-        return replace(result, status="interrupted", error=ORPHANED)
-    steps = (replace(step, status="running") if step.status == "in_doubt" else step for step in result.steps)
-    return replace(result, steps=tuple(steps))
+def orphaned(run: Run) -> Run:
+    return replace(run, state="interrupted", error=_ORPHANED)
 
 
-def record_command_start(state: State, result: RunResult) -> int:
-    """Returns the id of its row."""
+def record_end(
+    state: State,
+    conn: sa.Connection,
+    job: JobState,
+    run: Run,
+    *,
+    is_trouble: bool = False,
+    is_the_jobs_success: bool = False,
+    **changes: object,
+) -> None:
+    """Store how a try has ended, in its run and in its job, with further `changes` to the job. It is safe to repeat."""
+    if not end_run(state, conn, run):
+        return
+    tries = state.table(JOB_STATES).c[f"tries_{run.status}"]
+    changes |= {tries.name: tries + 1, "last_rows": run.counts.rows_affected}
+    if is_trouble:
+        changes["failure"] = dump_failure(as_stored(run))
+    # Our clock may be behind that of the replica which began the run.
+    succeeded_at = max(filter(None, (run.finished_at, run.scheduled_at)), default=run.started_at)
+    if is_the_jobs_success:
+        changes |= {
+            "last_success_at": succeeded_at,
+            "first_trigger_at": None,
+            "failure": None,
+            "stall": run.report.stall,
+        }
+        changes |= {} if run.scheduled_at else {"succeeded_by_hand_at": succeeded_at}
+    update_job(state, conn, job, **changes)
+    if is_the_jobs_success:
+        trigger_followers(state, conn, job, succeeded_at)
 
-    def write(conn: sa.Connection) -> int:
-        run_id = add_command_run(state, conn, result)
-        keep_alive(state, conn, [run_id], _ALIVE_FOR)
-        return run_id
 
-    return state.database.write(write)
+def as_stored(run: Run) -> Run:
+    return replace(run, error=run.error and run.error._replace(message=storable(run.error.message)))
 
 
-def renew_commands(state: State, run_ids: Collection[int]) -> None:
-    state.database.write(lambda conn: keep_alive(state, conn, run_ids, _ALIVE_FOR))
+def prune(state: State, conn: sa.Connection, job: JobState, limit: int) -> None:
+    """Delete the runs beyond `limit`, but none that the job may go on with. They go a tenth of `limit` at a time."""
+    runs = state.table(RUNS)
+    newest_first = sa.select(runs.c.id).where(state.ours(runs, job.name)).order_by(runs.c.id.desc())
+    old = set(conn.scalars(newest_first.offset(limit).limit(_PRUNED_AT_ONCE))) - {run.id for run in job.open_runs}
+    if len(old) >= min(max(1, limit // 10), _PRUNED_AT_ONCE // 2):
+        _delete(state, conn, old)
 
 
-def record_command(state: State, run_id: int | None, result: RunResult, limit: int) -> None:
-    """The end of a run, whose start may not have been recorded."""
-
-    def write(conn: sa.Connection) -> None:
-        lock_job(state, conn, result.job)  # so that replicas do this one at a time
-        if result.status == "success" and result.finished_at:
-            note_success(state, conn, result.job, result.finished_at)
-            owe_followers(state, conn, result.job, result.finished_at)
-        if run_id is None or not end_command_run(state, conn, run_id, result):
-            end_command_run(state, conn, add_command_run(state, conn, result), result)
-        prune(state, conn, result.job, limit)
-
-    ensure_job(state, result.job)
-    state.database.write(write)
+def prune_gone_jobs(state: State, conn: sa.Connection, names: Collection[str], now: datetime) -> None:
+    """`names` are jobs that no daemon has. Nothing else would ever prune their runs."""
+    runs = state.table(RUNS)
+    old = sa.select(runs.c.id).where(
+        state.ours(runs), runs.c.job.in_(names), runs.c.started_at < now - KEPT_OF_A_GONE_JOB
+    )
+    if run_ids := conn.scalars(old.limit(_PRUNED_AT_ONCE * 4)).all():
+        _delete(state, conn, run_ids)
 
 
-def prune(state: State, conn: sa.Connection, job: str, limit: int) -> None:
-    if old := old_runs(state, conn, job, limit):
-        ids = [run.id for run in old]
-        add_runs(state, conn, old)
-        delete_runs(state, conn, ids)
-        delete_lists_of(state, conn, ids)
+def _delete(state: State, conn: sa.Connection, run_ids: Collection[int]) -> None:
+    add_runs(state, conn, read_runs(state, conn, run_ids))
+    delete_runs(state, conn, run_ids)
+    delete_lists_of(state, conn, run_ids)

@@ -8,12 +8,12 @@ from datetime import date, timedelta
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from config.times import EPOCH
-from jobs.state.definitions import of_our_jobs
-from jobs.state.runs import Run, newest_runs
-from jobs.state.tables import State, declare, from_ms, to_ms
+from config.times import EPOCH, from_ms, to_ms
+from jobs.result import Run
+from jobs.state.runs import find_our_jobs, newest_runs
+from jobs.state.schema import JOB_DAYS
+from jobs.state.tables import State
 
-JOB_DAYS = declare("job_days", job=sa.Text, day=sa.Integer, totals=sa.Text)
 DAYS_KEPT = 400
 _DAY_MS = 86_400_000
 
@@ -39,7 +39,7 @@ class JobDay:
 
     @classmethod
     def of(cls, run: Run) -> "JobDay":
-        status, counts = run.result.status, run.result.counts
+        status, counts = run.status, run.counts
         is_complete = status in ("success", "partial") and not run.only_host
         return cls(
             runs=1,
@@ -78,7 +78,7 @@ def read_job_days(state: State, conn: sa.Connection, first_day: int) -> JobDays:
     """Of the runs that have been pruned, and of those that are still in history."""
     table = state.table(JOB_DAYS)
     query = sa.select(table.c.job, table.c.day, table.c.totals).order_by(table.c.queue, table.c.job, table.c.day)
-    query = query.where(of_our_jobs(state, conn, table), table.c.day >= first_day)
+    query = query.where(find_our_jobs(state, conn, table), table.c.day >= first_day)
     pruned, before = conn.execute(query).all(), None
     while pruned != before:  # A run that is pruned between the two reads would be missed.
         runs = newest_runs(state, conn, job=None, limit=None, since=from_ms(first_day * _DAY_MS))
@@ -92,6 +92,6 @@ def read_job_days(state: State, conn: sa.Connection, first_day: int) -> JobDays:
 def _totals_of(runs: Iterable[Run]) -> defaultdict[tuple[str, int], JobDay]:
     totals: defaultdict[tuple[str, int], JobDay] = defaultdict(JobDay)
     for run in runs:
-        key = run.result.job, day_number(to_ms(run.result.started_at))
+        key = run.job, day_number(to_ms(run.started_at))
         totals[key] = totals[key].plus(JobDay.of(run))
     return totals

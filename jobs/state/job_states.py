@@ -1,116 +1,197 @@
-"""`recrawl_jobs`: what is known of each job between runs. That is its schedule, its pause and its last success."""
+"""`recrawl_job_states`: each job's definition, pause, place in line and totals. A snapshot is read from here.
 
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+An SQL job that several queues share has a row in each, and every write goes to all of them.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
-from config.schedule import Schedule
-from jobs.state.definitions import of_our_jobs
-from jobs.state.tables import Instant, State, declare
-
-JOBS = declare(
-    "jobs",
-    job=sa.Text,
-    schedule=sa.Text,
-    scheduled_since=Instant,
-    paused_until=Instant,
-    last_success_at=Instant,
-)
+from config.times import to_ms
+from jobs.db.dialect import Value
+from jobs.result import ENDINGS, Report, Run
+from jobs.state.daemons import DaemonRecord, live_daemons
+from jobs.state.definitions import Definition
+from jobs.state.leases import Holder
+from jobs.state.runs import read_runs
+from jobs.state.schema import JOB_STATES, LEASES
+from jobs.state.snapshot import JobState, Snapshot, Times
+from jobs.state.tables import State
 
 UNTIL_RESUMED = datetime(9999, 1, 1, tzinfo=UTC)
-# A stored time further ahead than this came from a clock that was wrong, and must not hold up the runs until then.
-CLOCK_SKEW = timedelta(hours=3)
+_DEFINITION, _RUN = TypeAdapter(Definition), TypeAdapter(Run)
+_KEPT_OF_A_FAILURE = {
+    "job",
+    "state",
+    "scheduled_at",
+    "started_at",
+    "finished_at",
+    "instance",
+    "tries",
+    "error",
+    "report",
+}
 
 
-@dataclass(frozen=True)
-class JobState:
-    schedule: str | None = None
-    scheduled_since: datetime | None = None
-    paused_until: datetime | None = None
-    last_success_at: datetime | None = None
-    owed_since: datetime | None = None  # the oldest success that it has yet to follow; only an overview has it
+def read_snapshot(state: State, conn: sa.Connection, own_jobs: Sequence[JobState] = ()) -> Snapshot:
+    """`own_jobs` are as this process's files define them, which counts for more than what another has stored."""
+    jobs, leases = state.table(JOB_STATES), state.table(LEASES)
+    lease_left = (leases.c.expires_at - state.database.clock).label("lease_left")
+    query = sa.select(
+        jobs, leases.c.holder, leases.c.job.label("held_for"), leases.c.token, leases.c.expires_at, lease_left
+    )
+    rows = conn.execute(query.outerjoin_from(jobs, leases, leases.c.queue == jobs.c.lease)).all()
+    daemons = live_daemons(state, conn)
+    run_ids = {run_id for row in rows for run_id in (row.scheduled_run_id, row.manual_run_id) if run_id}
+    runs = {run.id: run for run in read_runs(state, conn, run_ids)} if run_ids else {}
 
-    def is_paused(self, now: datetime) -> bool:
-        return self.paused_until is not None and self.paused_until > now
-
-    def overdue(self, schedule: Schedule, now: datetime) -> timedelta:
-        """How long ago the first scheduled time passed that no success has followed."""
-        known = [time for time in (self.scheduled_since, self.last_success_at) if time and time < now + CLOCK_SKEW]
-        due = self.owed_since if schedule.after else schedule.next_after(max(known)) if known else None
-        return now - due if due and due < now and not self.is_paused(now) else timedelta()
-
-
-def tolerated_skew(schedule: Schedule, now: datetime) -> timedelta:
-    """How far ahead of `now` a time that has had its run can be, and still stand for the times before it.
-
-    As in cron, a frequent job follows a clock that is put back, and the others are not repeated after a small step.
-    """
-    is_frequent = any(gap <= timedelta(hours=1) for gap in schedule.gaps(now, 1))
-    return timedelta() if is_frequent else CLOCK_SKEW
+    own = {job.name: job for job in own_jobs}
+    twins: defaultdict[tuple[str, str], list[JobState]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.queue != state.queue):
+        job = _stored_job(row, runs, is_ours=row.queue == state.queue)
+        mine = own.pop(job.name, None) if job.is_ours else None
+        twins[job.name, row.fingerprint or row.queue].append(_with_own(job, mine) if mine else _attended(job, daemons))
+    unstored = (replace(job, queues=(state.queue,)) for job in own.values())
+    return Snapshot([*map(_merged, twins.values()), *unstored], [each for each in daemons if each.queue == state.queue])
 
 
-def read_jobs(state: State, conn: sa.Connection) -> dict[str, JobState]:
-    """An SQL job that several queues share has one pause, and one last success."""
-    jobs = state.table(JOBS)
-    query = sa.select(jobs.c.queue, jobs.c.job, *(jobs.c[name] for name in vars(JobState()) if name in jobs.c))
-    rows = conn.execute(query.where(of_our_jobs(state, conn, jobs))).all()
-    found = {job: JobState(*values) for queue, job, *values in rows if queue == state.queue}
-    for row in rows:
-        known = found.get(row.job, JobState())
-        found[row.job] = replace(
-            known,
-            paused_until=max(filter(None, (known.paused_until, row.paused_until)), default=None),
-            last_success_at=max(filter(None, (known.last_success_at, row.last_success_at)), default=None),
-        )
-    return found
-
-
-def ensure_job(state: State, job: str) -> None:
-    state.ensure_row(state.table(JOBS), {"job": job})
-
-
-def lock_job(state: State, conn: sa.Connection, job: str) -> None:
-    jobs = state.table(JOBS)
-    conn.execute(sa.select(jobs.c.job).where(state.ours(jobs, job)).with_for_update())
-
-
-def register(state: State, job: str, schedule: Schedule, now: datetime) -> datetime:
-    """The time after which scheduled times are owed a run. A new or changed schedule is owed none from the past."""
-    with state.database.connect() as conn:
-        known = read_jobs(state, conn).get(job, JobState())
-    since = known.scheduled_since
-    if not (
-        since
-        and since <= now + tolerated_skew(schedule, now)
-        and schedule.is_respelling_of(known.schedule or "off", since=since, now=now)
-    ):
-        since = now
-    if (known.schedule, known.scheduled_since) != (schedule.identity, since):
-        ensure_job(state, job)
-        state.database.write(lambda conn: _update(state, conn, job, schedule=schedule.identity, scheduled_since=since))
-    return since
-
-
-def set_pause(state: State, job: str, until: datetime | None) -> None:
-    jobs = state.table(JOBS)
-    ensure_job(state, job)
-    state.database.write(
-        lambda conn: conn.execute(jobs.update().where(of_our_jobs(state, conn, jobs, job)).values(paused_until=until))
+def _stored_job(row: sa.Row[*tuple[Value, ...]], runs: Mapping[int, Run], *, is_ours: bool) -> JobState:
+    scheduled_run, manual_run = runs.get(row.scheduled_run_id), runs.get(row.manual_run_id)
+    last_time = scheduled_run.scheduled_at if scheduled_run else None
+    return JobState(
+        name=row.job,
+        queues=(row.queue,),
+        definition=_DEFINITION.validate_json(row.definition or "{}"),
+        fingerprint=row.fingerprint,
+        is_ours=is_ours,
+        schedule_identity=row.schedule,
+        scheduled_since=row.scheduled_since,
+        paused_until=row.paused_until,
+        last_success_at=row.last_success_at,
+        succeeded_by_hand_at=row.succeeded_by_hand_at,
+        last_trigger_at=row.last_trigger_at,
+        first_trigger_at=row.first_trigger_at,
+        served_until=row.served_until,
+        waiting=Times(row.waiting_first, row.waiting_last) if row.waiting_last else None,
+        begun=Times(row.begun_first, last_time) if row.begun_first and last_time else None,
+        scheduled_run=scheduled_run,
+        manual_run=manual_run,
+        whole_since=row.whole_since,
+        lease=row.lease,
+        lease_token=row.token,
+        holder=Holder(row.lease, row.holder, row.held_for, row.lease_left / 1000) if row.expires_at else None,
+        failure=_RUN.validate_json(row.failure) if row.failure else None,
+        stall=row.stall,
+        tries=Counter({status: getattr(row, f"tries_{status}") for status in ENDINGS}),
+        # An open run's rows are added to the column only when the job lets go of it, so no batch need write here.
+        rows=row.rows_affected + sum(run.counts.rows_affected for run in (scheduled_run, manual_run) if run),
+        last_rows=row.last_rows,
     )
 
 
-def excuse(state: State, conn: sa.Connection, job: str, time: datetime) -> None:
-    """The job is not overdue for this scheduled time, or for any before it."""
-    jobs = state.table(JOBS)
-    is_earlier = of_our_jobs(state, conn, jobs, job) & (jobs.c.scheduled_since < time)
-    conn.execute(jobs.update().where(is_earlier).values(scheduled_since=time))
+def _with_own(stored: JobState, own: JobState) -> JobState:
+    """Its tables stay as they are stored, because finding them takes a look at the database's catalogue."""
+    definition = replace(own.definition, footprint=stored.definition.footprint)
+    return replace(stored, definition=definition, fingerprint=own.fingerprint)
 
 
-def note_success(state: State, conn: sa.Connection, job: str, at: datetime) -> None:
-    _update(state, conn, job, last_success_at=at)
+def _attended(job: JobState, daemons: Sequence[DaemonRecord]) -> JobState:
+    """A job that its queue's daemons no longer have has no times. Another queue that is merely down keeps its own."""
+    of_its_queue = [daemon for daemon in daemons if daemon.queue in job.queues]
+    if any(job.name in daemon.jobs for daemon in of_its_queue):
+        return job
+    if of_its_queue or job.is_ours:
+        job = replace(job, definition=replace(job.definition, when="off"))
+    return replace(job, has_daemon=False)
 
 
-def _update(state: State, conn: sa.Connection, job: str, **values: datetime | str | None) -> None:
-    jobs = state.table(JOBS)
-    conn.execute(jobs.update().where(state.ours(jobs, job)).values(values))
+def _merged(twins: Sequence[JobState]) -> JobState:
+    first = max(twins, key=lambda job: job.has_daemon)
+    return replace(
+        first,
+        queues=tuple(sorted(queue for job in twins for queue in job.queues)),
+        is_ours=twins[0].is_ours,
+        holder=next((job.holder for job in twins if job.holder), None),
+    )
+
+
+def insert_jobs(state: State, conn: sa.Connection, names: Iterable[str]) -> None:
+    """Insert the rows that are missing. The caller has locked the order of runs, so there is no race."""
+    jobs = state.table(JOB_STATES)
+    if missing := set(names).difference(conn.scalars(sa.select(jobs.c.job).where(state.ours(jobs)))):
+        conn.execute(jobs.insert(), [{"queue": state.queue, "job": name} for name in sorted(missing)])
+
+
+def store_definition(state: State, conn: sa.Connection, job: JobState) -> None:
+    """Unlike the rest of a job's row, this is one queue's own."""
+    jobs, definition = state.table(JOB_STATES), _DEFINITION.dump_json(job.definition).decode()
+    values = {"definition": definition, "fingerprint": job.fingerprint, "lease": job.lease}
+    conn.execute(jobs.update().where(state.ours(jobs, job.name)).values(values))
+
+
+def join_twin(state: State, conn: sa.Connection, job: JobState) -> None:
+    """If another queue has had this very job, and ours has not, take over what is known of it."""
+    jobs = state.table(JOB_STATES)
+    rows = conn.execute(jobs.select().where(jobs.c.job == job.name, jobs.c.fingerprint == job.fingerprint)).all()
+    if job.fingerprint and rows and all(row.queue != state.queue for row in rows):
+        values = {name: value for name, value in rows[0]._asdict().items() if name != "queue"}
+        conn.execute(jobs.update().where(state.ours(jobs, job.name)).values(values))
+
+
+def with_schedule_from(job: JobState, since: datetime, now: datetime) -> JobState:
+    """The job once a daemon has it. A new or changed schedule is owed no time from before `since`."""
+    schedule, known = job.schedule, job.scheduled_since
+    if known and schedule.is_respelling_of(job.schedule_identity or "off", since=known, now=now):
+        return replace(job, schedule_identity=schedule.identity)
+    return replace(
+        job,
+        schedule_identity=schedule.identity,
+        scheduled_since=since,
+        last_trigger_at=None,
+        first_trigger_at=None,
+        waiting=None,
+        begun=None,
+        failure=None if schedule.is_off else job.failure,
+    )
+
+
+def store_schedule(state: State, conn: sa.Connection, job: JobState) -> None:
+    triggers = {"last_trigger_at": job.last_trigger_at, "first_trigger_at": job.first_trigger_at}
+    schedule = {"schedule": job.schedule_identity, "scheduled_since": job.scheduled_since}
+    update_job(state, conn, job, failure=dump_failure(job.failure), **schedule, **triggers, **place_in_line(job))
+
+
+def place_in_line(job: JobState) -> dict[str, datetime | None]:
+    """The columns that say which of its times are served, waiting and begun."""
+    first, last = job.waiting or (None, None)
+    begun_first = job.begun.first if job.begun else None
+    return {"served_until": job.served_until, "waiting_first": first, "waiting_last": last, "begun_first": begun_first}
+
+
+def dump_failure(run: Run | None) -> str | None:
+    if run is None:
+        return None
+    brief = replace(run, report=Report(last_output=run.report.last_output))
+    return _RUN.dump_json(brief, include=_KEPT_OF_A_FAILURE, exclude_defaults=True).decode()
+
+
+def trigger_followers(state: State, conn: sa.Connection, job: JobState, succeeded_at: datetime) -> None:
+    """Give a new time to each job that runs `@after` this one."""
+    jobs = state.table(JOB_STATES)
+    # The time names the run, so it must be later than any before it, whatever the replicas' clocks say.
+    last, at = sa.type_coerce(jobs.c.last_trigger_at, sa.BigInteger), to_ms(succeeded_at)
+    time = sa.case((last >= at, last + 1), else_=at)
+    followers = jobs.update().where(jobs.c.queue.in_(job.queues), jobs.c.schedule == f"@after {job.name}")
+    conn.execute(followers.values(last_trigger_at=time, first_trigger_at=sa.func.coalesce(jobs.c.first_trigger_at, at)))
+
+
+def update_job(state: State, conn: sa.Connection, job: JobState, /, **values: object) -> bool:
+    """Returns whether the job has a row."""
+    jobs = state.table(JOB_STATES)
+    return bool(
+        conn.execute(jobs.update().where(jobs.c.queue.in_(job.queues), jobs.c.job == job.name).values(values)).rowcount
+    )

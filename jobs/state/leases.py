@@ -15,13 +15,11 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs.errors import Busy, LeaseLost
-from jobs.state.definitions import shared_jobs
-from jobs.state.tables import State, declare
-
-# The `queue` column holds the lease's name. `expires_at` is 0 once the lease has been given back.
-LEASES = declare("leases", holder=sa.Text, job=sa.Text, token=sa.BigInteger, expires_at=sa.BigInteger)
+from jobs.state.schema import LEASES
+from jobs.state.tables import State
 
 ORDER = "/order"  # a row that nobody holds: claims lock it, and so go one at a time
+_OF_A_PROCESS = "/process/"
 
 
 @cache
@@ -41,21 +39,16 @@ def ensure_lease(state: State, name: str) -> None:
 def lock_order(state: State, conn: sa.Connection) -> None:
     """Until this transaction ends, no other can claim a run. It writes the row, so that it holds on Galera too."""
     leases = state.table(LEASES)
-    conn.execute(leases.update().where(leases.c.queue == ORDER).values(token=leases.c.token + 1))
-
-
-def revoke(state: State, conn: sa.Connection, name: str) -> bool:
-    """End a lease that has run out, so that a process which was only frozen cannot go on. False if it was renewed."""
-    leases = state.table(LEASES)
-    has_run_out = (leases.c.queue == name) & (leases.c.expires_at <= state.database.clock)
-    return bool(
-        conn.execute(leases.update().where(has_run_out).values(expires_at=0, token=leases.c.token + 1)).rowcount
-    )
+    if not conn.execute(leases.update().where(leases.c.queue == ORDER).values(token=leases.c.token + 1)).rowcount:
+        state.insert(conn, leases, queue=ORDER)  # Somebody has emptied the table.
 
 
 class Holder(NamedTuple):
+    """Whoever has taken a lease and has not given it back, even if it has run out."""
+
+    lease: str
     instance: str
-    job: str
+    job: str | None  # None for the lease under which a process runs its local commands
     seconds_left: float
 
     def refusal(self) -> Busy:
@@ -66,29 +59,34 @@ class Holder(NamedTuple):
         )
 
 
-def last_holder(state: State, conn: sa.Connection, name: str) -> Holder | None:
-    """Whoever took the lease and has not given it back, even if it has run out."""
-    return last_holders(state, conn).get(name)
+def live_holders(state: State, conn: sa.Connection) -> list[Holder]:
+    """List the leases that are in force, in every queue."""
+    c, clock = state.table(LEASES).c, state.database.clock
+    rows = conn.execute(sa.select(c.queue, c.holder, c.job, c.expires_at - clock).where(c.expires_at > clock))
+    return [Holder(name, instance, job, left / 1000) for name, instance, job, left in rows]
 
 
-def live_holders(state: State, conn: sa.Connection) -> dict[str, Holder]:
-    """This queue's jobs that are running, on any replica."""
-    shared = shared_jobs(state, conn)
+def revoke(state: State, conn: sa.Connection, name: str) -> bool:
+    """End a lease that has run out, so that a process which was only frozen cannot go on. False if it was renewed.
 
-    def is_ours(name: str, job: str) -> bool:
-        return name == state.queue or any(
-            name == own_lease_name(queue, job) for queue in (state.queue, *shared.get(job, ()))
-        )
-
-    holders = last_holders(state, conn).items()
-    return {holder.job: holder for name, holder in holders if holder.seconds_left > 0 and is_ours(name, holder.job)}
+    A lease of this process's own is ended even if it has not run out: a lost reply has left it behind.
+    """
+    leases = state.table(LEASES)
+    is_over = (leases.c.expires_at <= state.database.clock) | (leases.c.holder == instance_name())
+    update = leases.update().where(leases.c.queue == name, leases.c.expires_at > 0, is_over)
+    return bool(conn.execute(update.values(expires_at=0, token=leases.c.token + 1)).rowcount)
 
 
-def last_holders(state: State, conn: sa.Connection) -> dict[str, Holder]:
-    """By the lease's name, for every queue."""
-    c = state.table(LEASES).c
-    query = sa.select(c.queue, c.holder, c.job, c.expires_at - state.database.clock).where(c.expires_at > 0)
-    return {name: Holder(holder, job, left / 1000) for name, holder, job, left in conn.execute(query)}
+def renew_process_lease(state: State, conn: sa.Connection, duration: timedelta) -> None:
+    """Say that this process's local commands are still running. It keeps nobody out, so it needs no token."""
+    leases, name = state.table(LEASES), _OF_A_PROCESS + instance_name()
+    if not conn.execute(
+        leases.update().where(leases.c.queue == name).values(expires_at=_end(state, duration))
+    ).rowcount:
+        left_behind = leases.c.queue.startswith(_OF_A_PROCESS) & (leases.c.expires_at <= state.database.clock)
+        if names := conn.scalars(sa.select(leases.c.queue).where(left_behind)).all():
+            conn.execute(leases.delete().where(leases.c.queue.in_(names), left_behind))
+        state.insert(conn, leases, queue=name, holder=instance_name(), expires_at=_end(state, duration))
 
 
 @dataclass(frozen=True)
@@ -98,18 +96,18 @@ class Lease:
     token: int
     duration: timedelta
 
-    @classmethod
-    def take(cls, state: State, conn: sa.Connection, name: str, job: str, duration: timedelta) -> "Lease":
+    def take(self, conn: sa.Connection, job: str) -> None:
         """It is ours only once the transaction commits: on Galera, two nodes can both get this far."""
-        leases, instance = state.table(LEASES), instance_name()
-        this = leases.c.queue == name
-        # We may hold it already without knowing, if a reply was lost.
-        free = (leases.c.expires_at <= state.database.clock) | (leases.c.holder == instance)
-        values = {"holder": instance, "job": job, "token": leases.c.token + 1, "expires_at": _end(state, duration)}
-        if not conn.execute(leases.update().where(this, free).values(values)).rowcount:
-            holder = last_holder(state, conn, name)
-            raise holder.refusal() if holder else Busy("Another run has just taken the lease. Try again.")
-        return cls(state, name, conn.execute(sa.select(leases.c.token).where(this)).scalar_one(), duration)
+        leases = self.state.table(LEASES)
+        is_free = (leases.c.queue == self.name) & (leases.c.token == self.token - 1) & (leases.c.expires_at == 0)
+        values = {
+            "holder": instance_name(),
+            "job": job,
+            "token": self.token,
+            "expires_at": _end(self.state, self.duration),
+        }
+        if not conn.execute(leases.update().where(is_free).values(values)).rowcount:
+            raise Busy("Another run has just taken the lease. Try again.")
 
     def renew(self, conn: sa.Connection) -> None:
         """Raises if the lease is lost. It locks the lease's row, so no one can take over before this commits."""

@@ -4,13 +4,26 @@ import io
 import random
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
 from jobs.db.database import Database
-from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, NoSuchTable, StateError
+from jobs.errors import (
+    Busy,
+    DatabaseError,
+    Denied,
+    LoginRefused,
+    NoSuchTable,
+    ReadOnly,
+    StateError,
+    TooSlow,
+    Unreachable,
+)
+from jobs.state.daemons import live_daemons
+from jobs.state.leases import live_holders
 from jobs.state.tables import State
 
 if TYPE_CHECKING:
@@ -50,8 +63,10 @@ def stored_revision(database: Database, schema: str | None) -> str | None:
 def migrate(database: Database, schema: str | None) -> bool:
     """Whether there was anything to do."""
     tries = 0
-    while stored_revision(database, schema) != REVISIONS[-1]:
+    while (revision := stored_revision(database, schema)) != REVISIONS[-1]:
         tries += 1
+        if revision:
+            _require_no_older_process(State(database, schema, ""))
         try:
             with database.migrating() as conn:
                 if schema and not sa.inspect(conn).has_schema(schema):
@@ -63,10 +78,23 @@ def migrate(database: Database, schema: str | None) -> bool:
             if isinstance(error, Denied | LoginRefused):
                 raise refusal(error) from None
             # On Galera the lock does not reach other nodes, so we may have lost a race.
-            if tries == _TRIES or not (isinstance(error, Contention) or error.code == "database"):
+            if tries == _TRIES or isinstance(error, Unreachable | TooSlow | ReadOnly):
                 raise
             time.sleep(random.uniform(0.2, 0.6))
     return tries > 0
+
+
+def _require_no_older_process(state: State) -> None:
+    """It would go on with tables that we have emptied. No daemon of this release is listed before the migration."""
+    older: list[str] = []
+    for read in (live_holders, live_daemons):
+        with suppress(NoSuchTable, Denied), state.database.connect() as conn:  # The first release had fewer tables.
+            older += [each.instance for each in read(state, conn)]
+    if older:
+        raise Busy(
+            f"The recrawl_* tables are due for a migration, but {older[0]}, of an earlier release, is using them. "
+            "Stop it. If it has been killed, it counts as alive for up to 30 s."
+        )
 
 
 def _version_table(schema: str | None) -> sa.TableClause:

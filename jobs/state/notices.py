@@ -6,17 +6,8 @@ from typing import Literal
 
 import sqlalchemy as sa
 
-from jobs.state.tables import Instant, State, declare
-
-NOTICES = declare(
-    "notices",
-    subject=sa.Text,
-    kind=sa.Text,
-    since=Instant,
-    told_at=Instant,
-    sender=sa.Text,
-    serial=sa.BigInteger,
-)
+from jobs.state.schema import NOTICES
+from jobs.state.tables import State
 
 Kind = Literal["began", "reminder", "over"]
 

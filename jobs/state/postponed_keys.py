@@ -4,10 +4,8 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from jobs.state.runs import RUNS
-from jobs.state.tables import State, declare
-
-POSTPONED_KEYS = declare("locked_keys", id=sa.Integer, run_id=sa.BigInteger, key_list=sa.Text)
+from jobs.state.schema import POSTPONED_KEYS
+from jobs.state.tables import State
 
 
 def read_lists(state: State, conn: sa.Connection, run_id: int) -> dict[int, str]:
@@ -29,13 +27,3 @@ def delete_lists_of(state: State, conn: sa.Connection, run_ids: Collection[int])
     table = state.table(POSTPONED_KEYS)
     for list_id in conn.scalars(sa.select(table.c.id).where(table.c.run_id.in_(run_ids))).all():
         delete_list(state, conn, list_id)
-
-
-def delete_abandoned_lists(state: State, conn: sa.Connection, job: str, *, keep_scheduled: bool) -> None:
-    """For when a new run of the job begins. A scheduled run can still be resumed if the new one is manual."""
-    runs, lists = state.table(RUNS), state.table(POSTPONED_KEYS)
-    with_lists = (
-        sa.select(lists.c.run_id).join_from(lists, runs, runs.c.id == lists.c.run_id).where(state.ours(runs, job))
-    )
-    if run_ids := set(conn.scalars(with_lists.where(runs.c.slot.is_(None)) if keep_scheduled else with_lists)):
-        delete_lists_of(state, conn, run_ids)

@@ -7,9 +7,8 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from jobs.result import Counts, Outcomes, StepResult
-from jobs.state.tables import State, declare
-
-RUN_FACTS = declare("run_facts", run_id=sa.BigInteger, facts=sa.Text)
+from jobs.state.schema import RUN_FACTS
+from jobs.state.tables import State
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +22,6 @@ class RunFacts:
     rows_failed: int = 0
     steps: tuple[StepResult, ...] = ()
     output: tuple[str, ...] = ()  # a command's last lines
-    is_final: bool = False  # it has failed, and gets no further try
 
 
 _JSON = TypeAdapter(RunFacts)
@@ -33,17 +31,20 @@ def load_facts(text: str | None) -> RunFacts:
     return _JSON.validate_json(text) if text else RunFacts()
 
 
+def insert_facts(state: State, conn: sa.Connection, run_id: int, facts: RunFacts) -> None:
+    state.insert(conn, state.table(RUN_FACTS), run_id=run_id, facts=_JSON.dump_json(facts).decode())
+
+
 def change_facts(state: State, conn: sa.Connection, run_id: int, change: Callable[[RunFacts], RunFacts]) -> None:
     """Only the holder of the run's lease writes its row, so there is no race to insert it."""
     table = state.table(RUN_FACTS)
     stored = conn.scalar(sa.select(table.c.facts).where(table.c.run_id == run_id).with_for_update())
     if (facts := change(before := load_facts(stored))) == before:
         return
-    text = _JSON.dump_json(facts).decode()
     if stored:
-        conn.execute(table.update().where(table.c.run_id == run_id).values(facts=text))
+        conn.execute(table.update().where(table.c.run_id == run_id).values(facts=_JSON.dump_json(facts).decode()))
     else:
-        state.insert(conn, table, run_id=run_id, facts=text)
+        insert_facts(state, conn, run_id, facts)
 
 
 def delete_facts(state: State, conn: sa.Connection, run_ids: Collection[int]) -> None:

@@ -1,140 +1,89 @@
 """`recrawl_runs`: one row for each run, with its cursor, its counts and how it ended."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 
 import sqlalchemy as sa
 
 from config.times import EPOCH
 from jobs.db.dialect import Condition
-from jobs.result import Counts, Failure, Report, RunResult, StepResult
-from jobs.state.definitions import of_our_jobs
-from jobs.state.leases import instance_name
-from jobs.state.position import Position
-from jobs.state.run_facts import RUN_FACTS, RunFacts, change_facts, delete_facts, load_facts
-from jobs.state.tables import Instant, State, declare
+from jobs.db.key import dump_keys, load_keys
+from jobs.position import Cursor, Position
+from jobs.result import Counts, Failure, Report, Run, StepResult
+from jobs.state.run_facts import RunFacts, change_facts, delete_facts, insert_facts, load_facts
+from jobs.state.schema import JOB_STATES, RUN_FACTS, RUNS
+from jobs.state.tables import State
 
-RUNS = declare(
-    "runs",
-    id=sa.Integer,
-    job=sa.Text,
-    slot=Instant,  # the scheduled time, where it must be unique; a crontab command runs on every host
-    scheduled_at=Instant,
-    started_at=Instant,
-    finished_at=Instant,
-    duration_seconds=sa.Double,
-    status=sa.Text,
-    instance=sa.Text,
-    only_host=sa.Text,
-    tries=sa.Integer,
-    retry_at=sa.BigInteger,
-    position=sa.Text,
-    rows_locked=sa.BigInteger,
-    error_code=sa.Text,
-    error_message=sa.Text,
-    rows_affected=sa.BigInteger,
-)
-
-ORPHANED = Failure("orphaned", "Its process died or stalled. A scheduled run is resumed where that is safe.")
 _LONGEST_MESSAGE = 2000
 
 
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    """A run as it is stored."""
-
-    id: int
-    result: RunResult
-    only_host: str | None
-    tries: int
-    seconds_until_retry: float
-    position: Position
-    fingerprint: str | None  # of the job's definition when the run began
-    is_final: bool  # it has failed, and gets no further try
-
-    @property
-    def has_a_step_in_doubt(self) -> bool:
-        return any(step.status == "in_doubt" for step in self.result.steps)
-
-
-def read_run(state: State, conn: sa.Connection, run_id: int) -> Run:
-    runs = state.table(RUNS)
-    [run] = _read(state, conn, runs.c.id == run_id, runs.c.id, 1)
-    return run
-
-
 def read_runs(state: State, conn: sa.Connection, run_ids: Collection[int]) -> list[Run]:
-    runs = state.table(RUNS)
-    return _read(state, conn, runs.c.id.in_(run_ids), runs.c.id, len(run_ids))
+    return _read(state, conn, state.table(RUNS).c.id.in_(run_ids), len(run_ids))
 
 
 def newest_runs(
     state: State, conn: sa.Connection, *, job: str | None, limit: int | None, since: datetime = EPOCH
 ) -> list[Run]:
     runs = state.table(RUNS)
-    return _read(state, conn, of_our_jobs(state, conn, runs, job) & (runs.c.started_at >= since), runs.c.id, limit)
+    wanted = find_our_jobs(state, conn, runs) & (runs.c.started_at >= since)
+    return _read(state, conn, wanted if job is None else wanted & (runs.c.job == job), limit)
 
 
-def last_scheduled_run(state: State, conn: sa.Connection, job: str, *, until: datetime) -> Run | None:
-    runs = state.table(RUNS)
-    is_earlier = of_our_jobs(state, conn, runs, job) & (runs.c.slot <= until)
-    return next(iter(_read(state, conn, is_earlier, runs.c.slot, 1)), None)
-
-
-def last_begun_run(state: State, conn: sa.Connection, job: str) -> Run | None:
-    """The last one that has stored any progress."""
-    runs = state.table(RUNS)
-    has_begun = of_our_jobs(state, conn, runs, job) & runs.c.position.is_not(None)
-    return next(iter(_read(state, conn, has_begun, runs.c.id, 1)), None)
-
-
-def is_overtaken(state: State, conn: sa.Connection, run: Run) -> bool:
-    """Whether another scheduled run of the job has begun since this one."""
-    runs = state.table(RUNS)
-    of_the_job = of_our_jobs(state, conn, runs, run.result.job)
-    later = sa.select(runs.c.id).where(of_the_job, runs.c.id > run.id, runs.c.slot.is_not(None))
-    return conn.execute(later.limit(1)).first() is not None
+def find_our_jobs(state: State, conn: sa.Connection, table: sa.Table) -> Condition:
+    """Look up which SQL jobs other queues share with ours. Returns a condition for all our jobs' rows in `table`."""
+    ours, theirs = (state.table(JOB_STATES).alias(name) for name in ("ours", "theirs"))
+    is_the_same = (theirs.c.job == ours.c.job) & (theirs.c.fingerprint == ours.c.fingerprint)
+    query = sa.select(theirs.c.queue, theirs.c.job).join_from(ours, theirs, is_the_same)
+    shared = defaultdict(list)
+    for queue, job in conn.execute(query.where(ours.c.queue == state.queue, theirs.c.queue != state.queue)):
+        shared[queue].append(job)
+    return sa.or_(
+        state.ours(table), *((table.c.queue == queue) & table.c.job.in_(jobs) for queue, jobs in shared.items())
+    )
 
 
 def last_complete_run(state: State, conn: sa.Connection, job: str) -> Run | None:
     """The last run that looked at every row."""
     runs = state.table(RUNS)
     complete = state.ours(runs, job) & runs.c.status.in_(("success", "partial")) & runs.c.only_host.is_(None)
-    return next(iter(_read(state, conn, complete, runs.c.id, 1)), None)
+    return next(iter(_read(state, conn, complete, 1)), None)
 
 
-def start_run(
-    state: State,
-    conn: sa.Connection,
-    job: str,
-    *,
-    now: datetime,
-    slot: datetime | None,
-    only_host: str | None,
-    fingerprint: str | None,
-) -> int:
-    start = {"slot": slot, "scheduled_at": slot, "started_at": now, "only_host": only_host}
-    run_id = int(
-        state.insert(conn, state.table(RUNS), job=job, tries=1, status="running", instance=instance_name(), **start)
-    )
-    if fingerprint:
-        change_facts(state, conn, run_id, lambda facts: replace(facts, fingerprint=fingerprint))
-    return run_id
-
-
-def resume_run(state: State, conn: sa.Connection, run_id: int) -> None:
-    fresh = dict.fromkeys(("finished_at", "error_code", "error_message"))
-    tries = state.table(RUNS).c.tries + 1
-    _update(state, conn, [run_id], tries=tries, status="running", instance=instance_name(), **fresh)
-
-
-def mark_orphans(state: State, conn: sa.Connection, job: str) -> None:
-    """For the new holder of the job's lease: whatever still looks as if it were running has lost its process."""
+def has_had_a_run(state: State, conn: sa.Connection, job: str, time: datetime) -> bool:
     runs = state.table(RUNS)
-    running = sa.select(runs.c.id).where(of_our_jobs(state, conn, runs, job), runs.c.status == "running")
-    if orphans := conn.scalars(running).all():
-        _update(state, conn, orphans, status="interrupted", error_code=ORPHANED.code, error_message=ORPHANED.message)
+    return conn.scalar(sa.select(runs.c.id).where(state.ours(runs, job), runs.c.slot == time)) is not None
+
+
+def insert_run(state: State, conn: sa.Connection, run: Run, *, is_local: bool = False) -> Run:
+    """Store it as running, and return it with its id."""
+    run_id = state.insert(
+        conn,
+        state.table(RUNS),
+        job=run.job,
+        slot=None if is_local else run.scheduled_at,
+        scheduled_at=run.scheduled_at,
+        started_at=run.started_at,
+        only_host=run.only_host,
+        instance=run.instance,
+        tries=1,
+        status="running",
+    )
+    if run.fingerprint:
+        insert_facts(state, conn, run_id, RunFacts(fingerprint=run.fingerprint))
+    return replace(run, id=run_id)
+
+
+def resume_run(state: State, conn: sa.Connection, run: Run, instance: str) -> Run:
+    """Store the start of its next try."""
+    runs, fresh = state.table(RUNS), dict.fromkeys(("finished_at", "error_code", "error_message"))
+    conn.execute(
+        runs.update()
+        .where(runs.c.id == run.id)
+        .values(tries=run.tries + 1, status="running", instance=instance, **fresh)
+    )
+    return replace(run, tries=run.tries + 1, state="running", instance=instance, finished_at=None, error=None)
 
 
 def advance_run(
@@ -149,7 +98,7 @@ def advance_run(
     runs = state.table(RUNS)
     values: dict[str, object] = {"rows_affected": runs.c.rows_affected + counts.rows_affected}
     if position:
-        values["position"] = position.encode()
+        values["position"] = _dump_position(position)
     is_this_try = (runs.c.id == run.id) & (runs.c.tries == run.tries) & (runs.c.status == "running")
     if not conn.execute(runs.update().where(is_this_try).values(values)).rowcount:
         return False
@@ -163,49 +112,28 @@ def advance_run(
     return True
 
 
-def end_run(state: State, conn: sa.Connection, run: Run, result: RunResult, *, retry_after: float) -> None:
-    retry_at = state.database.clock + round(retry_after * 1000)
-    _update(state, conn, [run.id], retry_at=retry_at, **_ending(result))
-    report, is_final = result.report, result.error is not None and result.error.is_final
+def end_run(state: State, conn: sa.Connection, run: Run, *, from_state: str = "running") -> bool:
+    """Store how its try has ended. False if that is stored already."""
+    runs, report = state.table(RUNS), run.report
+    values = {
+        "status": run.state,
+        "finished_at": run.finished_at,
+        "duration_seconds": run.duration_seconds,
+        "rows_locked": report.rows_locked,
+        "retry_at": state.database.clock + round(run.seconds_until_retry * 1000),
+        "error_code": run.error and run.error.code,
+        "error_message": run.error and storable(run.error.message),
+    }
+    if not conn.execute(runs.update().where(runs.c.id == run.id, runs.c.status == from_state).values(values)).rowcount:
+        return False
 
     def ended(facts: RunFacts) -> RunFacts:
         steps = (report.last_step,) if report.last_step else facts.steps
-        return replace(facts, rows_failed=report.rows_failed, is_final=is_final, output=report.last_output, steps=steps)
+        return replace(facts, rows_failed=report.rows_failed, output=report.last_output, steps=steps)
 
-    before = run.result.report
-    if report.last_step or (report.rows_failed, is_final) != (before.rows_failed, run.is_final):
+    if report.last_step or report.last_output or report.rows_failed or run.tries > 1:
         change_facts(state, conn, run.id, ended)
-
-
-def add_command_run(state: State, conn: sa.Connection, result: RunResult) -> int:
-    """For a command that has no lease. While it runs, `retry_at` holds the time until which it counts as alive."""
-    start = {"scheduled_at": result.scheduled_at, "started_at": result.started_at, "instance": result.instance}
-    return int(state.insert(conn, state.table(RUNS), job=result.job, tries=1, status="running", **start))
-
-
-def keep_alive(state: State, conn: sa.Connection, run_ids: Collection[int], seconds: int) -> None:
-    _update(state, conn, run_ids, retry_at=state.database.clock + seconds * 1000)
-
-
-def end_command_run(state: State, conn: sa.Connection, run_id: int, result: RunResult) -> bool:
-    """False if the row has been pruned meanwhile."""
-    runs = state.table(RUNS)
-    is_there = bool(conn.execute(runs.update().where(runs.c.id == run_id).values(_ending(result))).rowcount)
-    if is_there and result.report.last_output:
-        change_facts(state, conn, run_id, lambda facts: replace(facts, output=result.report.last_output))
-    return is_there
-
-
-def old_runs(state: State, conn: sa.Connection, job: str, limit: int) -> list[Run]:
-    """Those beyond `limit`, but never the last two scheduled ones.
-
-    They are the proof that their times have been served, also to a replica whose clock has not reached the last.
-    """
-    runs = state.table(RUNS)
-    newest_first = sa.select(runs.c.id).where(state.ours(runs, job)).order_by(runs.c.id.desc())
-    if old := set(conn.scalars(newest_first.offset(limit).limit(500))):
-        old.difference_update(conn.scalars(newest_first.where(runs.c.slot.is_not(None)).limit(2)))
-    return read_runs(state, conn, old) if old else []
+    return True
 
 
 def delete_runs(state: State, conn: sa.Connection, run_ids: Collection[int]) -> None:
@@ -214,57 +142,48 @@ def delete_runs(state: State, conn: sa.Connection, run_ids: Collection[int]) -> 
     delete_facts(state, conn, run_ids)
 
 
-def _update(state: State, conn: sa.Connection, run_ids: Collection[int], **values: object) -> None:
-    runs = state.table(RUNS)
-    conn.execute(runs.update().where(runs.c.id.in_(run_ids)).values(values))
-
-
-def _ending(result: RunResult) -> dict[str, object]:
-    return {
-        "status": result.status,
-        "finished_at": result.finished_at,
-        "duration_seconds": result.duration_seconds,
-        "rows_locked": result.report.rows_locked,
-        "error_code": result.error and result.error.code,
-        "error_message": result.error and _storable(result.error.message),
-    }
-
-
-def _storable(message: str) -> str:
+def storable(message: str) -> str:
     """A message may quote the crawler's data, and PostgreSQL stores no NUL."""
     return message[:_LONGEST_MESSAGE].replace("\0", "").encode(errors="replace").decode()
 
 
-def _read(state: State, conn: sa.Connection, where: Condition, newest: sa.Column[int], limit: int | None) -> list[Run]:
+def _read(state: State, conn: sa.Connection, where: Condition, limit: int | None) -> list[Run]:
+    """Newest first."""
     runs, facts = state.table(RUNS), state.table(RUN_FACTS)
     query = sa.select(runs, (runs.c.retry_at - state.database.clock).label("retry_in_ms"), facts.c.facts)
     query = query.outerjoin_from(runs, facts, facts.c.run_id == runs.c.id)
-    return list(map(_run_of, conn.execute(query.where(where).order_by(newest.desc()).limit(limit)).mappings()))
+    return list(map(_run_of, conn.execute(query.where(where).order_by(runs.c.id.desc()).limit(limit)).mappings()))
 
 
 def _run_of(row: sa.RowMapping) -> Run:
     facts = load_facts(row["facts"])
-    result = RunResult(
+    return Run(
+        id=row["id"],
         job=row["job"],
-        status=row["status"],
+        state=row["status"],
+        only_host=row["only_host"],
+        fingerprint=facts.fingerprint,
         scheduled_at=row["scheduled_at"],
         started_at=row["started_at"],
         finished_at=row["finished_at"],
         duration_seconds=row["duration_seconds"],
         instance=row["instance"],
+        tries=row["tries"],
+        seconds_until_retry=max(row["retry_in_ms"] / 1000, 0),
+        position=_load_position(row["position"]),
         counts=replace(facts.counts, rows_affected=row["rows_affected"]),
         outcomes=facts.outcomes,
         steps=facts.steps,
         report=Report(rows_locked=row["rows_locked"], rows_failed=facts.rows_failed, last_output=facts.output),
-        error=Failure(row["error_code"], row["error_message"], is_final=facts.is_final) if row["error_code"] else None,
+        error=Failure(row["error_code"], row["error_message"]) if row["error_code"] else None,
     )
-    return Run(
-        id=row["id"],
-        result=result,
-        only_host=row["only_host"],
-        tries=row["tries"],
-        seconds_until_retry=max(row["retry_in_ms"] / 1000, 0),
-        position=Position.decode(row["position"]),
-        fingerprint=facts.fingerprint,
-        is_final=facts.is_final,
-    )
+
+
+def _dump_position(position: Position) -> str:
+    cursor = position.cursor
+    return dump_keys([position.step, cursor.key_names, cursor.after, cursor.upto] if cursor else [position.step])
+
+
+def _load_position(text: str | None) -> Position:
+    step, *cursor = load_keys(text or "[0]")
+    return Position(step, Cursor(*cursor) if cursor else None)

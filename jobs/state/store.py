@@ -65,13 +65,14 @@ class StateStore:
         """The same tables in memory, so that a dry run and STATE_ENABLED=false take the one path too."""
         self._in_memory.append(database := Database.in_memory())
         migrate(database, None)
-        return State(database, None, "")
+        return State(database, None, "scratch")
 
     def close(self) -> None:
         for database in self._in_memory:
             database.close()
 
     def _migrated(self) -> State:
+        self.upgrade()  # What they hold may be needed for the queue's name.
         state = State(self._database, self.schema, self.queue_name())
         self.migrate()
         with suppress(ReadOnly):  # it is the writes that report this

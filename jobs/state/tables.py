@@ -1,65 +1,25 @@
-"""What our tables have in common. Each is declared in the one module that writes it.
+"""One queue's share of our tables."""
 
-Every table has a `queue` column. Times are milliseconds since the epoch.
-"""
-
-import importlib
-import pkgutil
 from collections.abc import Mapping
-from datetime import datetime, timedelta
 from functools import cache
-from pathlib import Path
 
 import sqlalchemy as sa
 
-from config.times import EPOCH
 from jobs.db.database import Database
-from jobs.db.dialect import Condition, SqlType, Value
+from jobs.db.dialect import Condition, Value
 from jobs.errors import DatabaseError
-
-_MILLISECOND = timedelta(milliseconds=1)
-_DECLARED = sa.MetaData()
-
-
-def to_ms(moment: datetime) -> int:
-    return (moment - EPOCH) // _MILLISECOND
-
-
-def from_ms(ms: int) -> datetime:
-    return EPOCH + ms * _MILLISECOND
-
-
-class Instant(sa.TypeDecorator[datetime]):
-    impl = sa.BigInteger
-    cache_ok = True
-
-    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> int | None:
-        return None if value is None else to_ms(value)
-
-    def process_result_value(self, value: int | None, dialect: sa.Dialect) -> datetime | None:
-        return None if value is None else from_ms(value)
-
-
-def declare(name: str, /, **types: type[SqlType]) -> sa.Table:
-    """The table `recrawl_<name>` as queries see it."""
-    columns = (sa.Column(column, kind, primary_key=column == "id") for column, kind in types.items())
-    return sa.Table(f"recrawl_{name}", _DECLARED, sa.Column("queue", sa.Text), *columns)
+from jobs.state.schema import TABLES
 
 
 @cache
 def _tables_in(schema: str | None) -> sa.MetaData:
-    # So that every table has been declared. Those of the queue's ledger have, because the assembly imports it.
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        importlib.import_module(f"{__package__}.{module.name}")
     metadata = sa.MetaData(schema=schema)
-    for table in _DECLARED.tables.values():
+    for table in TABLES.tables.values():
         table.to_metadata(metadata)
     return metadata
 
 
 class State:
-    """One queue's share of the tables."""
-
     def __init__(self, database: Database, schema: str | None, queue: str) -> None:
         self.database, self.schema, self.queue = database, schema, queue
         self.metadata = _tables_in(schema)
@@ -68,9 +28,6 @@ class State:
     def table(self, declared: sa.Table) -> sa.Table:
         """The declared table, in the schema that this queue uses."""
         return self._tables[declared.name]
-
-    def of_queue(self, queue: str) -> "State":
-        return State(self.database, self.schema, queue)
 
     def ours(self, table: sa.Table, job: str | None = None) -> Condition:
         in_queue = table.c.queue == self.queue

@@ -10,7 +10,7 @@ from jobs.db.catalogue import Catalogue, may_hide_triggers
 from jobs.db.database import Database
 from jobs.db.footprint import mentioned
 from jobs.db.table import Table, as_text
-from jobs.errors import Contention, DatabaseError, Denied, ReadOnly, Unreachable
+from jobs.errors import Contention, DatabaseError, Denied, ReadOnly, TooSlow, Unreachable
 from jobs.statements.functions import REPEATABLE
 from jobs.statements.text import Doubt, Parts, Whole, function_doubt
 from jobs.sweep.change import Change, Delete, Update, users_condition, without_index
@@ -90,7 +90,7 @@ def _unless_refused(way: Batched) -> Batched | Whole:
             change.verify_locking(conn)
             if way.is_safe_to_count:
                 change.verify_write(conn)
-    except (Unreachable, Contention):
+    except (Unreachable, TooSlow, Contention):
         raise
     except Denied:
         remedy = f"Let it SELECT and UPDATE `{table.name}`: a batch locks its rows before it changes them."

@@ -7,11 +7,14 @@ from itertools import pairwise
 from config.jobfiles.sql_refusals import WRITING_VERBS
 from config.jobfiles.sql_script import Block, Statement
 from jobs.db.catalogue import Catalogue
-from jobs.db.footprint import ANY_TABLE, Footprint, Tracer, mentioned
+from jobs.db.footprint import ANY_TABLE, Footprint, Tracer, events_of, mentioned
 from jobs.statements.text import Parts, Whole
 
 _TRANSACTION_VERBS = ("BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT", "SAVEPOINT", "RELEASE")
 _MAINTENANCE_VERBS = ("VACUUM", "ANALYZE", "ANALYSE", "REINDEX", "CLUSTER", "OPTIMIZE", "REPAIR", "CHECK", "REFRESH")
+_WRITE_NO_ROW = {*_TRANSACTION_VERBS, *_MAINTENANCE_VERBS, "SET", "USE", "SHOW", "LOCK", "UNLOCK", "PRAGMA"} - {
+    "REFRESH"
+}
 ROW_VERBS = (*WRITING_VERBS, "SELECT")
 KEEP_EVERY_NAME = (*ROW_VERBS, *_TRANSACTION_VERBS, *_MAINTENANCE_VERBS, "TRUNCATE")  # later steps can be planned
 _NEED_NO_SESSION = (*KEEP_EVERY_NAME, "CREATE", "DROP", "ALTER", "RENAME", "PURGE", "CHECKPOINT")
@@ -33,16 +36,30 @@ def users_functions(statement: Statement, catalogue: Catalogue) -> list[str]:
 def footprint_of(
     statement: Statement, form: Parts | Whole, catalogue: Catalogue, declared_tables: Collection[str] | None
 ) -> Footprint:
-    tracer = Tracer(catalogue, declared_tables)
+    tracer, code = Tracer(catalogue, declared_tables), _code(statement)
+    calls_hidden_code = bool(users_functions(statement, catalogue))
     if isinstance(form, Whole):
-        footprint = tracer.of_text(_code(statement))
-        if statement.verb in _MAINTENANCE_VERBS and not footprint.uses:  # such as a VACUUM of the whole database
-            return Footprint(uses=frozenset(declared_tables or [ANY_TABLE]))
-        return footprint
-    footprint = tracer.of_tables([form.table.casefold()], {form.verb.lower()})
-    if form.doubts:
-        footprint |= tracer.of_tables(mentioned(catalogue.tables, _code(statement)))
-    return footprint | tracer.of_hidden_code() if users_functions(statement, catalogue) else footprint
+        footprint = tracer.of_text(code)
+        # Such as a VACUUM of the whole database, or DROP SCHEMA. CREATE reaches no table that it does not name.
+        if statement.verb in (*_MAINTENANCE_VERBS, "DROP", "ALTER") and not footprint.tables:
+            footprint = Footprint(frozenset(declared_tables or [ANY_TABLE]))
+    else:
+        footprint = tracer.of_tables([form.table.casefold()], {form.verb.lower()})
+        footprint |= tracer.of_tables(mentioned(catalogue.tables, code)) if form.doubts else Footprint()
+        footprint |= tracer.of_hidden_code() if calls_hidden_code else Footprint()
+    return footprint | _by_its_own_verbs(statement, calls_hidden_code=calls_hidden_code)
+
+
+def _by_its_own_verbs(statement: Statement, *, calls_hidden_code: bool) -> Footprint:
+    verb, words = statement.verb, statement.words
+    if verb not in ("DELETE", "TRUNCATE", "SELECT"):
+        return Footprint(changes_rows=verb not in _WRITE_NO_ROW or calls_hidden_code)
+    inner = events_of(" ".join(words)) if words[0] == "WITH" else set()
+    exports = verb == "SELECT" and any(word == "INTO" and after != "@" for word, after in pairwise(words))
+    return Footprint(
+        deletes=verb != "SELECT" or "delete" in inner,
+        changes_rows=bool(inner - {"delete"}) or exports or (verb == "SELECT" and calls_hidden_code),
+    )
 
 
 def uses_session_state(statement: Statement) -> bool:
@@ -53,7 +70,7 @@ def uses_session_state(statement: Statement) -> bool:
 def is_atomic(block: Block, footprint: Footprint, catalogue: Catalogue) -> bool:
     """Whether the block is one transaction that writes, so that our checkpoint can commit along with it."""
     lacking = catalogue.without_transactions
-    if not lacking.isdisjoint(footprint.uses) or (lacking and footprint.runs_hidden_code):
+    if not lacking.isdisjoint(footprint.tables) or (lacking and footprint.runs_hidden_code):
         return False
     if any({"FAIL", "OUTFILE", "DUMPFILE", "CHAIN"}.intersection(statement.words) for statement in block):
         return False
@@ -70,7 +87,9 @@ def _code(statement: Statement) -> str:
     """Without comments and strings, except where those hold SQL or a table's name."""
     kept = [statement.pieces[0].text]
     for before, piece in pairwise(statement.pieces):
-        holds_code = statement.verb == "DO" or before.word in ("FROM", "UPDATE", "INTO", "JOIN", "TABLE")
-        if piece.is_executable_comment or not (piece.is_comment or (piece.is_string and not holds_code)):
+        follows_a_keyword = before.word in ("FROM", "UPDATE", "INTO", "JOIN", "TABLE")
+        holds_code = piece.is_string and (statement.verb == "DO" or follows_a_keyword)
+        may_be_a_name = piece.text.startswith('"')  # as it is on MySQL under ANSI_QUOTES
+        if piece.is_executable_comment or holds_code or may_be_a_name or not (piece.is_comment or piece.is_string):
             kept.append(piece.text)
     return " ".join(kept)

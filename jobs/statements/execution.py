@@ -18,17 +18,28 @@ from config.jobfiles.sql_refusals import WRITING_VERBS
 from config.jobfiles.sql_script import Script, Statement
 from jobs.db.database import LONG_TIMEOUT, Database, retry_on_lock
 from jobs.db.session import PlainSession
-from jobs.errors import PASSING, DatabaseError, InDoubt, NotResumed, TimedOut, TooSlow, Unreachable
+from jobs.errors import (
+    TRANSIENT,
+    DatabaseError,
+    InDoubt,
+    Interrupted,
+    LeaseLost,
+    NotResumed,
+    TimedOut,
+    TooSlow,
+    Unreachable,
+)
+from jobs.position import Position
 from jobs.result import Counts, Report, StepResult
 from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
-from jobs.state.position import Position
 from jobs.statements import vetting
 from jobs.statements.batchable import Batched
 from jobs.statements.plan import PlannedBlock
 from jobs.sweep.loop import cursor_on, sweep
 from jobs.sweep.throttle import Throttle, Throttles
 
+_LOOK_EVERY, _CANCEL_AGAIN_AFTER = 0.1, 1  # seconds
 _WAITS = "The job waits for its next time."
 _SERVERS_LIMIT = "That limit is the server's, or the account's. Raise it there, or with a SET at the start of the job."
 
@@ -49,6 +60,7 @@ class Execution:
         self._throttles, self._throttle = throttles, Throttle(ctx, throttles)
         self._statements = script.statements
         self._failed_steps: list[StepResult] = []
+        self._cancelled: TimedOut | Interrupted | None = None  # why
 
     def run(self, blocks: Sequence[PlannedBlock]) -> Report:
         """`blocks` are those that are still to run."""
@@ -61,6 +73,8 @@ class Execution:
                     self._run_on_one_session(list(group))
                 finally:
                     self._note_failed_steps()  # once the session is closed, and its locks are gone
+                if self._checkpoint.position.step < len(self._statements):
+                    self._checkpoint.note_whole_since(None)
                 continue
             for block in group:
                 report = self._run_in_batches(block)
@@ -78,9 +92,11 @@ class Execution:
         [statement], began, checkpoint = block.statements, time.monotonic(), self._checkpoint
         step = StepResult(line=statement.line, status="failure")
         try:
-            report = sweep(self._ctx, self._throttles, block.way.change)
+            report = sweep(
+                self._ctx, self._throttles, block.way.change, rows_of_earlier_steps=self._rows_before(statement)
+            )
         except (DatabaseError, TimedOut) as error:
-            if error.code != Unreachable.code:
+            if not isinstance(error, Unreachable):
                 self._failed_steps = self._with_batches(statement, step, began)
                 self._note_failed_steps()
             raise
@@ -93,20 +109,24 @@ class Execution:
 
     def _with_batches(self, statement: Statement, step: StepResult, began: float) -> list[StepResult]:
         """The steps so far. This one has changed whatever rows the run has counted since the step began."""
-        earlier = self._checkpoint.steps[: statement.number]
-        rows = self._checkpoint.counts.rows_affected - _rows_changed(self._statements[: statement.number], earlier)
-        return [*earlier, replace(step, rows=rows, duration_seconds=_since(began))]
+        rows = self._checkpoint.counts.rows_affected - self._rows_before(statement)
+        return [*self._checkpoint.steps[: statement.number], replace(step, rows=rows, duration_seconds=_since(began))]
+
+    def _rows_before(self, statement: Statement) -> int:
+        return _rows_changed(self._statements[: statement.number], self._checkpoint.steps[: statement.number])
 
     def _run_on_one_session(self, blocks: Sequence[PlannedBlock]) -> None:
         cursor_on(self._ctx, key_names=())  # it raises if the first of them has begun in batches
         self._throttle.wait()
+        self._checkpoint.note_whole_since(self._ctx.clock())
         with self._database.plain_session(self._ctx.seconds_left, self._ctx.check_in) as session:
-            with self._cancelled_at_timeout(session):
+            with self._watched(session):
                 for block in blocks:
                     # A run is stopped or throttled only where it can be resumed.
                     if block is not blocks[0] and not block.why_not_resumed:
                         self._throttle.wait()
-                    self._ctx.check_timeout()
+                    if self._cancelled:
+                        raise self._cut_short(self._cancelled, f"Before step {block.statements[0].number + 1}: ", block)
                     self._run_whole(session, block)
             if session.is_in_transaction:
                 raise DatabaseError(
@@ -123,8 +143,8 @@ class Execution:
                 self._send_with_checkpoint(session, block, results)
             else:
                 retry_on_lock(partial(self._send_with_checkpoint, session, block, results))
-        except (DatabaseError, TimedOut) as error:
-            if not results:  # nothing of the user's was sent
+        except (DatabaseError, TimedOut, Interrupted) as error:
+            if not results or isinstance(error, LeaseLost):  # nothing of the user's was sent
                 raise
             raise self._failure(block, results, error) from None
 
@@ -137,7 +157,7 @@ class Execution:
         def work(_: object) -> Progress:
             for statement in inner:
                 self._send(session, statement, results)
-            self._ctx.check_timeout()  # a statement that is cancelled may end with no error
+            self._raise_if_cancelled()
             if commit:
                 results.append(StepResult(line=commit.line, status="success"))
             return self._progress(block, results)
@@ -151,7 +171,7 @@ class Execution:
         self._checkpoint.record(Progress(position=Position(step), steps=[*self._checkpoint.steps[:step], *in_doubt]))
         for statement in block.statements:
             self._send(session, statement, results)
-            self._ctx.check_timeout()
+            self._raise_if_cancelled()
         progress = self._progress(block, results)
         results.clear()  # a failure from here on is not the block's
         self._checkpoint.record(progress)
@@ -175,14 +195,12 @@ class Execution:
             steps=[*earlier, *results],
         )
 
-    def _failure(self, block: PlannedBlock, results: list[StepResult], error: DatabaseError | TimedOut) -> RecrawlError:
-        """Note which step failed, and return the error that ends the run. Only one that passes earns another try."""
-        try:
-            self._ctx.check_timeout()
-        except TimedOut as timed_out:
-            error = timed_out
-        if error.code == Unreachable.code:
-            assert isinstance(error, DatabaseError)
+    def _failure(
+        self, block: PlannedBlock, results: list[StepResult], error: DatabaseError | TimedOut | Interrupted
+    ) -> RecrawlError:
+        """Note which step failed, and return the error that ends the run. Only a transient one earns another try."""
+        error = self._cancelled or error
+        if isinstance(error, Unreachable):
             refuse_if_in_doubt(self._checkpoint.steps, f"{error.cause} ")
             return error  # The checkpoint will tell the next try whether the block has committed.
         *before, failed = results
@@ -192,27 +210,61 @@ class Execution:
         earlier = self._checkpoint.steps[: block.statements[0].number]
         self._failed_steps = [*earlier, *undone, replace(failed, status="failure", rows=0)]
         where = "" if len(self._statements) == 1 else f"Step {len(self._failed_steps)} (line {failed.line}): "
-        if isinstance(error, TimedOut):
-            return TimedOut(f"{where}{error}")
+        if not isinstance(error, DatabaseError):
+            return self._cut_short(error, where, block if block.carries_checkpoint else None)
         remedy = _SERVERS_LIMIT if isinstance(error, TooSlow) else vetting.remedy_for(error) or error.remedy
-        if error.code in PASSING and block.carries_checkpoint and not block.why_not_resumed:
+        if isinstance(error, TRANSIENT) and block.carries_checkpoint and not block.why_not_resumed:
             return type(error)(f"{where}{error.cause}", remedy)
         kept = "" if block.is_atomic else "What it had done before the error may stay done. "
         return type(error)(f"{where}{error.cause}", f"{remedy} {kept}{_WAITS}").as_final()
 
+    def _cut_short(self, why: TimedOut | Interrupted, where: str, undone: PlannedBlock | None) -> RecrawlError:
+        """`undone` is the block at which the run could go on, because nothing of it has taken effect."""
+        error = type(why)(f"{where}{why}")
+        if isinstance(why, TimedOut) or (undone and not undone.why_not_resumed):
+            return error
+        advice = (
+            f"What it had done may stay done. Look at the tables, and if need be use `recrawl run {self._ctx.job}`."
+        )
+        return Interrupted(f"{error} {advice}").as_final()
+
+    def _raise_if_cancelled(self) -> None:
+        if self._cancelled:  # A statement that is cancelled may end with no error.
+            raise self._cancelled
+
     @contextmanager
-    def _cancelled_at_timeout(self, session: PlainSession) -> Iterator[None]:
-        if (seconds := self._ctx.seconds_left) is None:
-            yield
-            return
-        timer = threading.Timer(seconds + 0.05, session.cancel)
-        timer.daemon = True
-        timer.start()
+    def _watched(self, session: PlainSession) -> Iterator[None]:
+        """Meanwhile a thread cancels the session's statement if the run must end."""
+        has_ended, cancelling = threading.Event(), threading.Lock()
+
+        def watch() -> None:
+            while not has_ended.wait(_CANCEL_AGAIN_AFTER if self._cancelled else _LOOK_EVERY):
+                reason = self._cancelled or self._reason_to_cancel()
+                with cancelling:
+                    if reason and not has_ended.is_set():
+                        self._cancelled = reason
+                        session.cancel()
+
+        threading.Thread(target=watch, name="watch statement", daemon=True).start()
         try:
             yield
         finally:
-            timer.cancel()
-            timer.join()
+            with cancelling:
+                has_ended.set()
+
+    def _reason_to_cancel(self) -> TimedOut | Interrupted | None:
+        if self._ctx.stop.time_is_up:
+            return Interrupted(
+                "It was cancelled because recrawl was told to stop, and it outlasted RECRAWL_STOP_TIMEOUT."
+            )
+        try:
+            self._ctx.check_timeout()
+            if len(self._statements) == 1:  # A pause never stops a script halfway.
+                with suppress(DatabaseError):
+                    self._ctx.check_pause()
+        except (TimedOut, Interrupted) as reason:
+            return reason
+        return None
 
 
 def _rows_changed(statements: Sequence[Statement], steps: Sequence[StepResult]) -> int:

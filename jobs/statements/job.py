@@ -1,6 +1,6 @@
 """An SQL job: a script of the user's, as cron ran it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -9,20 +9,31 @@ from config.jobfiles.sql_script import Script, Statement
 from config.wording import counted
 from jobs.db.database import Database
 from jobs.db.footprint import ANY_TABLE, Footprint
-from jobs.result import Finding, Report, RunResult
+from jobs.errors import DeletesHeld
+from jobs.position import START
+from jobs.result import Finding, Report, Run
 from jobs.run.context import RunContext
-from jobs.run.job import DatabaseJob
-from jobs.state.position import START
+from jobs.run.job import Job
 from jobs.statements.batchable import Batched, assumed
 from jobs.statements.execution import Execution, refuse_if_in_doubt
 from jobs.statements.plan import PlannedBlock, Planner
 from jobs.statements.text import DROP_THE_LIMIT, Whole
+from jobs.sweep.change import Change
 from jobs.sweep.loop import sweep
 from jobs.sweep.throttle import Throttles
 
 
-class SqlJob(DatabaseJob):
-    def __init__(self, script: Script, path: Path | None, database: Database, throttles: Throttles) -> None:
+class SqlJob(Job):
+    def __init__(
+        self,
+        script: Script,
+        path: Path | None,
+        database: Database,
+        throttles: Throttles,
+        find_held: Callable[[Footprint], Change | None],
+    ) -> None:
+        """`find_held` gives the skipped URLs, if a job may reach them and a rule or a cooldown can hold some."""
+        self._find_held = find_held
         self.name, self.schedule, self.fingerprint = script.name, script.schedule, script.digest
         self.options = script.options
         self._script, self._path, self._database, self._throttles = script, path, database, throttles
@@ -39,13 +50,17 @@ class SqlJob(DatabaseJob):
         planner = self._planner()
         unplanned = planner.vet()
         yield from self._findings_on_ways(planner.plan())
+        if danger := self._danger_to_held_urls(planner):
+            yield Finding("warning", self.name, f"A run would be left out now. {danger}")
+        elif self._urls_to_spare(planner):
+            yield Finding("ok", self.name, "It only deletes, so a run is left out if it could delete a skipped URL.")
         if unplanned:
             yield Finding("warning", self.name, self._could_not_plan(unplanned))
         if names := ", ".join(f"`{name}`" for name in planner.unknown_tables):
             yield Finding(
                 "warning", self.name, f"Its `tables` option is ignored, because this account sees no {names}."
             )
-        elif ANY_TABLE in planner.footprint.uses:
+        elif ANY_TABLE in planner.footprint.tables:
             advice = "To let jobs on other tables run beside it, name its tables: `-- tables: a, b`."
             yield Finding(
                 "warning", self.name, f"recrawl cannot see which tables it uses, so it counts as using all. {advice}"
@@ -56,6 +71,8 @@ class SqlJob(DatabaseJob):
         planner, position = self._planner(), ctx.checkpoint.position
         if position == START:
             planner.vet()
+        if danger := self._danger_to_held_urls(planner):
+            raise DeletesHeld(f"It was left out. {danger}")
         blocks = planner.plan(position)
         report = Execution(ctx, self._script, self._database, self._throttles).run(blocks)
         has_a_limit = any(isinstance(block.way, Whole) and block.way.remedy == DROP_THE_LIMIT for block in blocks)
@@ -72,7 +89,7 @@ class SqlJob(DatabaseJob):
         how = f"It would run whole{why}, so its" if why else "Its"
         return Report(remarks=(planned, f"{how} rows cannot be counted."))
 
-    def summary(self, result: RunResult) -> list[str]:
+    def summary(self, result: Run) -> list[str]:
         if result.dry_run and result.report.remarks:
             return list(result.report.remarks)
         # MySQL's client counts only the rows whose values differ afterwards. We count all that an UPDATE matched.
@@ -80,6 +97,19 @@ class SqlJob(DatabaseJob):
         verb = "matched" if has_update and self._database.url.family == "mysql" else "changed"
         rows = f"{counted(result.counts.rows_affected, 'row')} {'would be ' if result.dry_run else ''}{verb}."
         return [rows, *result.report.remarks]
+
+    def _urls_to_spare(self, planner: Planner) -> Change | None:
+        footprint = planner.footprint
+        return self._find_held(footprint) if footprint.is_cleanup and not self.options.deletes_held else None
+
+    def _danger_to_held_urls(self, planner: Planner) -> str | None:
+        held = self._urls_to_spare(planner)
+        if not (why := held and planner.why_it_may_delete(held)):
+            return None
+        return (
+            f"It could delete skipped URLs that a rule or a cooldown is holding for a later try, because {why}. "
+            "If it is meant to, give it `-- deletes-held: on`."
+        )
 
     def _planner(self) -> Planner:
         return Planner(self._script, self._database, f"RECRAWL_SQL_JOBS: {self._path}")

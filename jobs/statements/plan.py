@@ -10,11 +10,12 @@ from config.jobfiles.sql_script import Block, Script, Statement
 from jobs.db.catalogue import read_catalogue
 from jobs.db.database import Database, retry_on_lock
 from jobs.db.footprint import Footprint, Tracer
-from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, MappingError, ReadOnly, Unreachable
-from jobs.state.position import START, Position
+from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, MappingError, ReadOnly, TooSlow, Unreachable
+from jobs.position import START, Position
 from jobs.statements import effects, vetting
 from jobs.statements.batchable import Batched, choose_way
 from jobs.statements.text import Parts, Whole, judge
+from jobs.sweep.change import Change
 
 _IN_A_SCRIPT = Whole(
     "the job has several statements",
@@ -51,6 +52,24 @@ class Planner:
     def footprint(self) -> Footprint:
         return reduce(or_, self._footprints, Tracer(self._catalogue).of_tables(self._declared or ()))
 
+    def why_it_may_delete(self, held: Change) -> str | None:
+        """For a clean-up. It completes "It could delete skipped URLs, because ...". `held` finds those."""
+        name = held.table.name.casefold()
+        for statement, form, footprint in zip(self._script.statements, self._forms, self._footprints, strict=True):
+            if not (footprint.deletes and footprint.overlaps(Footprint(frozenset([name])))):
+                continue
+            where = f"the statement on line {statement.line}"
+            if isinstance(form, Parts) and form.table.casefold() != name:
+                reached = Tracer(self._catalogue, self._declared).of_tables([form.table.casefold()], {"delete"})
+                if not reached.overlaps(Footprint(frozenset([name]))):
+                    continue  # It only reads the URL table.
+            elif isinstance(form, Parts) and not (self._calls_hidden_code(statement) or self._has_a_session()):
+                if retry_on_lock(partial(vetting.matches_a_row, held, form)):
+                    return f"{where} matches some"
+                continue
+            return f"{where} has no condition that recrawl can try on `{held.table.name}`"
+        return None
+
     def vet(self) -> list[Statement]:
         """Raise what the server objects to. Returns the statements that it could not plan. Nothing is executed."""
         unplanned, names_are_known, has_charset = [], True, False
@@ -62,10 +81,10 @@ class Planner:
             try:
                 self._refuse_program_on_mysql(statement)
                 if not has_charset:
-                    vetting.refuse_ambiguous_text(self._database, statement, footprint.uses)
-                if not self._have_planned(statement, is_binding=names_are_known):
+                    vetting.refuse_ambiguous_text(self._database, statement, footprint.tables)
+                if not self._explain_succeeds(statement, is_binding=names_are_known):
                     unplanned.append(statement)
-            except (Unreachable, Contention, LoginRefused):
+            except (Unreachable, TooSlow, Contention, LoginRefused):
                 raise
             except Denied as error:
                 raise Denied(f"{self._place_of(statement)}: {error.cause}", error.remedy) from None
@@ -89,7 +108,7 @@ class Planner:
         ]
         if script.options.batches and position == START:
             self._refuse_if_none_is_batched(ways)
-        needs_session = len(script.blocks) > 1 and self._depends_on_session()
+        needs_session = self._has_a_session()
         planned = []
         for block, way in zip(blocks, ways, strict=True):
             footprint = reduce(or_, (self._footprints[statement.number] for statement in block))
@@ -105,7 +124,7 @@ class Planner:
             )
         return planned
 
-    def _have_planned(self, statement: Statement, *, is_binding: bool) -> bool:
+    def _explain_succeeds(self, statement: Statement, *, is_binding: bool) -> bool:
         """The server's objection is not binding if an earlier statement may create a table or change a setting."""
         if statement.verb not in effects.ROW_VERBS:
             return statement.verb in ("BEGIN", "START", "COMMIT", "END")  # there is nothing to plan
@@ -115,14 +134,14 @@ class Planner:
             with suppress(ReadOnly):  # MySQL plans no write on a replica, where a dry run can still count
                 retry_on_lock(partial(vetting.have_planned, self._database, statement.text), self._database.timeout)
         except DatabaseError as error:
-            if is_binding or isinstance(error, Unreachable | Contention):
+            if is_binding or isinstance(error, Unreachable | TooSlow | Contention):
                 raise
             return False
         return True
 
     def _calls_hidden_code(self, statement: Statement) -> bool:
         """Itself, or through a view. A trigger does not count: planning fires none."""
-        through_views = Tracer(self._catalogue).of_tables(self._footprints[statement.number].uses).runs_hidden_code
+        through_views = Tracer(self._catalogue).of_tables(self._footprints[statement.number].tables).runs_hidden_code
         return through_views or bool(effects.users_functions(statement, self._catalogue))
 
     def _refuse_program_on_mysql(self, statement: Statement) -> None:
@@ -144,7 +163,7 @@ class Planner:
                 return Whole("it has `batches: off`")
             if len(self._script.blocks) > 1:
                 return _IN_A_SCRIPT
-        if not has_begun and len(self._script.blocks) > 1 and self._depends_on_session():
+        if not has_begun and self._has_a_session():
             return Whole("the script depends on the state of its session, which batches do not share")
         return self._way_on_its_table(statement, form, is_asked_for=has_begun or bool(option))
 
@@ -164,22 +183,21 @@ class Planner:
             advice = f"Remove that option. {way.remedy}".rstrip()
             raise MappingError(f"{self._place_of(statement)}: it has `batches: on`, but {way.reason}. {advice}")
 
-    def _depends_on_session(self) -> bool:
-        """A procedure or a function may use the session too, unless the user has asked for batches."""
+    def _has_a_session(self) -> bool:
+        """Whether its blocks may share state. A procedure or a function may, unless the user has asked for batches."""
         statements = self._script.statements
+        if len(self._script.blocks) == 1:
+            return False
         if self._script.options.batches:
             return any(effects.uses_session_state(each) for each in statements if each.verb not in ("CALL", "DO"))
         return any(effects.uses_session_state(each) or self._calls_hidden_code(each) for each in statements)
 
     def _why_not_resumed(self, number: int, *, needs_session: bool) -> str | None:
-        options = self._script.options
         if number == 0:
             return None
-        if needs_session:
-            return "the script depends on the state of its session, which is gone"
-        if any(each.removes_from for each in self._footprints[number:]) and not (options.batches or options.catch_up):
-            return "a later step may remove rows that have changed since the earlier steps ran"
-        return None
+        if not self._script.options.batches:
+            return "rows may have changed since the earlier steps ran"
+        return "the script depends on the state of its session, which is gone" if needs_session else None
 
     def _place_of(self, statement: Statement) -> str:
         return f"{self._place}, line {statement.line} ({self._script.name})"

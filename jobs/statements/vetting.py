@@ -10,6 +10,8 @@ from jobs.db.dialect import Value
 from jobs.db.footprint import mentioned
 from jobs.db.table import Table, as_text
 from jobs.errors import DatabaseError, MappingError
+from jobs.statements.text import Parts
+from jobs.sweep.change import Change, users_condition
 
 _SET_NAMES = "Start the job with the SET NAMES of the client that ran it"
 _NO_PARAMETERS = {"no_parameters": True}  # or the driver would look for placeholders, and trip over a `%`
@@ -27,6 +29,16 @@ def have_planned(database: Database, sql: str) -> None:
             _plan_on_postgres(database, conn, sql)
         else:
             conn.exec_driver_sql(f"EXPLAIN {sql}", execution_options=_NO_PARAMETERS).close()
+
+
+def matches_a_row(rows: Change, statement: Parts) -> bool:
+    """Whether the statement's condition holds for any of the rows that `rows` finds in the same table."""
+    database = rows.table.database
+    with database.long_read() as conn:
+        table = Table(database, conn, rows.table.schema, rows.table.name, alias=statement.alias)
+        keys = [table.source.c[name] for name in rows.key.names]
+        found = sa.select(*rows.key.columns).where(rows.condition).correlate(None)
+        return table.exists(conn, sa.and_(users_condition(statement.condition), sa.tuple_(*keys).in_(found)))
 
 
 def refuse_ambiguous_text(database: Database, statement: Statement, tables: Collection[str]) -> None:

@@ -15,10 +15,10 @@ from dataclasses import replace
 from jobs.db.database import LOCK_PATIENCE, retry_on_lock
 from jobs.db.key import Key, load_keys
 from jobs.errors import MappingError, RowRefused
+from jobs.position import Cursor, Position
 from jobs.result import Report
 from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
-from jobs.state.position import Cursor, Position
 from jobs.sweep.batch_writer import BatchWriter, Place
 from jobs.sweep.change import Change
 from jobs.sweep.pace import Pace
@@ -59,10 +59,17 @@ class Refusals:
         return self.failed + likely_to_fail > written + untried - likely_to_fail
 
 
-def sweep(ctx: RunContext, throttles: Throttles, change: Change, selection: Selection | None = None) -> Report:
+def sweep(
+    ctx: RunContext,
+    throttles: Throttles,
+    change: Change,
+    selection: Selection | None = None,
+    *,
+    rows_of_earlier_steps: int = 0,
+) -> Report:
     """Apply `change` to the rows that `selection` chooses (by default, to all), from where the run left off."""
     change.table.require_policy(change.command)
-    return _Sweep(ctx, Throttle(ctx, throttles), change, selection).run()
+    return _Sweep(ctx, Throttle(ctx, throttles), change, selection, rows_of_earlier_steps).run()
 
 
 def cursor_on(ctx: RunContext, key_names: tuple[str, ...]) -> Cursor | None:
@@ -79,7 +86,15 @@ def cursor_on(ctx: RunContext, key_names: tuple[str, ...]) -> Cursor | None:
 
 
 class _Sweep:
-    def __init__(self, ctx: RunContext, throttle: Throttle, change: Change, selection: Selection | None) -> None:
+    def __init__(
+        self,
+        ctx: RunContext,
+        throttle: Throttle,
+        change: Change,
+        selection: Selection | None,
+        rows_of_earlier_steps: int,
+    ) -> None:
+        self._rows_of_earlier_steps = rows_of_earlier_steps
         self._ctx, self._throttle, self._change = ctx, throttle, change
         self._checkpoint, self._pace = ctx.checkpoint, Pace(change.key.longest_list)
         self._selection = selection or EveryRow(change, self._pace)
@@ -203,5 +218,5 @@ class _Sweep:
             return False
         untried = self._count_still_to_write()
         return untried > 0 and self._refusals.most_rows_fail(
-            written=self._checkpoint.counts.rows_affected, untried=untried
+            written=self._checkpoint.counts.rows_affected - self._rows_of_earlier_steps, untried=untried
         )

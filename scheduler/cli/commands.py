@@ -101,7 +101,7 @@ def pause(session: Session, job: str, duration: timedelta | None) -> None:
 def resume(session: Session, job: str) -> None:
     """End a job's pause.
 
-    A job that missed a time then runs once, unless it is a crontab job.
+    A built-in job that missed a time then runs once, and so does one with `catch-up: on`.
     """
     from scheduler.cli import operating
 

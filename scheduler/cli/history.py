@@ -10,10 +10,12 @@ from rich.text import Text
 from config.times import EPOCH, format_duration, utc_now
 from config.wording import counted
 from jobs.catalog import find_job
-from jobs.result import Counts, Outcomes, RunResult
+from jobs.result import Counts, Outcomes, Run
+from jobs.run.announce import preview
+from jobs.run.plan import plan
 from jobs.state.history import recent_runs
 from scheduler.cli.connecting import connect_as_the_daemon
-from scheduler.cli.runs import outcomes_text, run_json, status_text, step_lines
+from scheduler.cli.runs import outcomes_text, run_json, state_text, step_lines
 from scheduler.cli.session import Session, stateful
 from scheduler.cli.terminal import ERROR, FAINT, WARNING, Block, Cell, Table, has_screen, joined, styled
 from scheduler.cli.times import Times, past_time
@@ -26,12 +28,12 @@ _MOST_RUNS_READ = 50_000
 class Fold:
     """A run, and the earlier runs of its job that are folded into it."""
 
-    run: RunResult
+    run: Run
     earlier: int = 0
     since: datetime | None = None  # when the oldest of those started
 
 
-def folded_history(newest_runs: Callable[[int], Sequence[RunResult]], limit: int) -> list[Fold]:
+def folded_history(newest_runs: Callable[[int], Sequence[Run]], limit: int) -> list[Fold]:
     """At most `limit` lines, in which a job that runs every minute and changes nothing does not hide the others.
 
     `newest_runs` is asked for more and more runs, until those fill the lines.
@@ -45,7 +47,7 @@ def folded_history(newest_runs: Callable[[int], Sequence[RunResult]], limit: int
         count = min(count * 10, _MOST_RUNS_READ)
 
 
-def fold(newest_first: Sequence[RunResult]) -> list[Fold]:
+def fold(newest_first: Sequence[Run]) -> list[Fold]:
     """Between two runs that changed something or failed, each job's uneventful runs become one line."""
     folds: list[Fold] = []
     open_folds: dict[str, Fold] = {}
@@ -65,7 +67,7 @@ def history(session: Session, job: str | None, limit: int, since: str | None) ->
     state = connected.assembly.store.for_reading()
     start = past_time(since, session.zone, utc_now()) if since else EPOCH
 
-    def newest_runs(count: int) -> list[RunResult]:
+    def newest_runs(count: int) -> list[Run]:
         with state.database.connect() as conn:
             return recent_runs(state, conn, job=job, limit=count, since=start)
 
@@ -73,10 +75,14 @@ def history(session: Session, job: str | None, limit: int, since: str | None) ->
     if job and not runs:  # a job that has left the crontab still has its history
         find_job(connected.jobs, job)
     folds = [] if session.as_json else folded_history(newest_runs, limit)
-    session.show(
-        {"runs": list(map(run_json, runs))},
-        _text(folds, Times(session.zone, utc_now())) if runs or not since else ["No runs in that time."],
-    )
+    now = utc_now()
+    waiting = [
+        f"{name} has a run that is waiting. {decision.reason}"
+        for name, decision in plan(preview(state, connected.jobs, now), now).items()
+        if decision.reason and job in (None, name)
+    ]
+    table = _text(folds, Times(session.zone, now)) if runs or not since else ["No runs in that time."]
+    session.show({"runs": list(map(run_json, runs))}, [*table, *waiting])
 
 
 def _text(folds: Sequence[Fold], times: Times) -> Iterator[Block]:
@@ -89,11 +95,11 @@ def _text(folds: Sequence[Fold], times: Times) -> Iterator[Block]:
     yield from times.footnote()
 
 
-def _row(run: RunResult, times: Times) -> list[Cell]:
+def _row(run: Run, times: Times) -> list[Cell]:
     return [
         times.cell(run.started_at, separator="  "),
         run.job,
-        status_text(run.status),
+        state_text(run.state),
         run.counts.rows_affected,
         run.counts.held.total(),
         _took(run),
@@ -101,7 +107,7 @@ def _row(run: RunResult, times: Times) -> list[Cell]:
     ]
 
 
-def _took(run: RunResult) -> str | None:
+def _took(run: Run) -> str | None:
     if run.duration_seconds is None:
         return None
     seconds = run.duration_seconds

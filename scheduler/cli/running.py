@@ -2,7 +2,7 @@
 
 import os
 import sys
-import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -14,13 +14,15 @@ from config.errors import UsageError
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import BUILT_IN_NAMES, find_job
-from jobs.commands.history import CommandHistory, recording
 from jobs.commands.job import CommandJob
+from jobs.commands.recorder import LocalRecorder
+from jobs.commands.shell import KILL_AFTER
 from jobs.errors import Interrupted
 from jobs.queue.tables.hosts import Host
-from jobs.result import RunResult, Throttled
-from jobs.run.job import DatabaseJob
+from jobs.result import Counts, Failure, Run, Throttled
+from jobs.run.job import Job
 from jobs.run.listener import Listener, Listeners
+from jobs.run.stop import Stop
 from scheduler import signals
 from scheduler.cli.connecting import Connected, connect
 from scheduler.cli.runs import run_json, run_text
@@ -66,27 +68,34 @@ class _Bar(Listener):
 
 
 class _Interruption:
-    """The first signal ends the run after its batch. A second ends the process, and the database rolls back."""
+    """The first signal ends the run after its batch, or after RECRAWL_STOP_TIMEOUT.
 
-    def __init__(self) -> None:
-        self.stop = threading.Event()
+    A second ends that wait, and then the process. The database rolls back what is unfinished.
+    """
+
+    def __init__(self, timeout: float, *, is_command: bool) -> None:
+        self.stop = Stop(timeout)
         self.exit_status: int | None = None
         self.is_asking = False
+        self._seconds_to_end = KILL_AFTER + 1 if is_command else 1
         signals.listen(self._receive)
 
     def _receive(self, number: int) -> None:
-        if self.exit_status or self.is_asking:
+        is_second, self.exit_status = self.exit_status is not None, 128 + number
+        self.stop.set()
+        if is_second or self.is_asking:
+            time.sleep(0 if self.is_asking else self._seconds_to_end)
             logs.flush(within=1)
             os._exit(128 + number)
-        self.exit_status = 128 + number
-        self.stop.set()
 
 
 def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_ask: bool) -> int:
-    session.on_failure = lambda error: run_json(replace(RunResult.refused(name, error, utc_now()), dry_run=dry_run))
+    session.on_failure = lambda error: run_json(
+        replace(Run.refused(name, Failure.of(error), utc_now()), dry_run=dry_run)
+    )
     config = session.load(needs_database=name in BUILT_IN_NAMES, own_signals=True)
-    interruption = _Interruption()
     is_command = any(command.name == name for command in config.crontab.commands)
+    interruption = _Interruption(config.settings.stop_timeout.total_seconds(), is_command=is_command)
     if is_command and dry_run:
         raise UsageError(f"A command has no dry run. `recrawl schedule` shows when {name} runs.")
     if is_command or not config.settings.has_database:
@@ -98,10 +107,9 @@ def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_as
         job.preflight_for_host()
     # A person reads the summary, so a log line would say the result twice.
     is_watched = is_terminal(sys.stderr) and not session.logs_json
-    if isinstance(job, CommandJob):
+    if job.is_local and isinstance(job, CommandJob):
         result = _run_command(assembly, job, interruption.stop, is_watched=is_watched)
     else:
-        assert isinstance(job, DatabaseJob)
         if connected.drift and may_ask and not dry_run and _can_ask(session):
             _ask_first(job, interruption)
         result = _run_in_database(assembly, job, interruption.stop, dry_run=dry_run, host=host, is_watched=is_watched)
@@ -118,7 +126,7 @@ def _can_ask(session: Session) -> bool:
     return not session.as_json and all(map(is_terminal, (sys.stdin, sys.stdout, sys.stderr)))
 
 
-def _ask_first(job: DatabaseJob, interruption: _Interruption) -> None:
+def _ask_first(job: Job, interruption: _Interruption) -> None:
     logs.flush()
     interruption.is_asking = True
     if interruption.stop.is_set() or not click.confirm(f"Run {job.name} with this shell's settings?", err=True):
@@ -127,8 +135,8 @@ def _ask_first(job: DatabaseJob, interruption: _Interruption) -> None:
 
 
 def _run_in_database(
-    assembly: Assembly, job: DatabaseJob, stop: threading.Event, *, dry_run: bool, host: Host | None, is_watched: bool
-) -> RunResult:
+    assembly: Assembly, job: Job, stop: Stop, *, dry_run: bool, host: Host | None, is_watched: bool
+) -> Run:
     job.preflight()
     if not dry_run:
         job.verify_grants()
@@ -143,11 +151,16 @@ def _run_in_database(
         return (runner.dry_run if dry_run else runner.run_now)(job, only_host=host and str(host))
 
 
-def _run_command(assembly: Assembly, job: CommandJob, stop: threading.Event, *, is_watched: bool) -> RunResult:
-    with ExitStack() as stack:
-        listeners = [Listener() if is_watched else RunLog()]
-        if assembly.settings.has_database:
-            listeners.append(
-                stack.enter_context(recording(CommandHistory(assembly.store, assembly.settings.history_limit)))
-            )
-        return job.run(stop=stop, listener=Listeners(*listeners), is_manual=True)
+def _run_command(assembly: Assembly, job: CommandJob, stop: Stop, *, is_watched: bool) -> Run:
+    recorder = LocalRecorder(
+        assembly.store, assembly.settings.history_limit, lambda: assembly.settings.has_database, lambda: None
+    )
+    recorder.start()
+    try:
+        run = job.run_locally(stop, recorder.add, is_manual=True)
+        recorder.add(run, is_trouble=run.state == "failure")
+    finally:
+        recorder.close()
+    if not is_watched:
+        RunLog().finished(run, Counts())
+    return run

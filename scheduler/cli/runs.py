@@ -7,20 +7,21 @@ from rich.text import Text
 
 from config.wording import counted
 from jobs.queue.policy.decision import by_reason
-from jobs.result import Outcomes, RunResult, RunStatus
+from jobs.result import Outcomes, Run, RunState
 from jobs.run.job import Job
 from scheduler.cli.session import Json
 from scheduler.cli.terminal import ERROR, FAINT, OK, WARNING, Block, Table, has_screen, joined, styled
 
 _TOP_HOSTS = 10
-_STATUS_STYLES = {"success": OK, "partial": WARNING, "interrupted": WARNING, "failure": ERROR}
+_STYLES = {"running": "", "success": OK, "failure": ERROR}
 
 
-def run_json(result: RunResult) -> Json:
+def run_json(result: Run) -> Json:
     duration, error = result.duration_seconds, result.error
     data: dict[str, object] = {
         "job": result.job,
         "status": result.status,
+        "state": result.state,
         "dry_run": result.dry_run,
         "rows_affected": result.counts.rows_affected,
         "rows_locked": result.report.rows_locked,
@@ -43,9 +44,9 @@ def run_json(result: RunResult) -> Json:
     return data
 
 
-def run_text(job: Job, result: RunResult) -> Iterator[Block]:
+def run_text(job: Job, result: Run) -> Iterator[Block]:
     opening = f"{result.job}:{' dry run,' if result.dry_run else ''}"
-    ending = joined(" ", opening, status_text(result.status), f"in {result.duration_seconds or 0:.1f}s.")
+    ending = joined(" ", opening, state_text(result.state), f"in {result.duration_seconds or 0:.1f}s.")
     first, *more = job.summary(result) or [""]
     yield joined("\n" if has_screen() else " ", joined(" ", ending, first), *more)
     yield from step_lines(result)
@@ -55,7 +56,7 @@ def run_text(job: Job, result: RunResult) -> Iterator[Block]:
             yield Table(["HOST", name.upper()], list(hosts.items()), wrapping=[0])
 
 
-def step_lines(result: RunResult) -> Iterator[Text]:
+def step_lines(result: Run) -> Iterator[Text]:
     """A job of one statement needs none, unless that is in doubt."""
     if len(result.steps) == 1 and result.steps[0].status != "in_doubt":
         return
@@ -71,15 +72,15 @@ def step_lines(result: RunResult) -> Iterator[Text]:
         yield styled(f"Step {number} (line {step.line}): {text}.", style)
 
 
-def status_text(status: RunStatus) -> Text:
-    return styled(status, _STATUS_STYLES.get(status, ""))
+def state_text(state: RunState) -> Text:
+    return styled(state.replace("_", " "), _STYLES.get(state, WARNING))
 
 
 def outcomes_text(outcomes: Outcomes) -> str:
     return f"{outcomes.finished} finished, {outcomes.failed_again} failed again, {outcomes.pending} pending"
 
 
-def _top_hosts(result: RunResult) -> Mapping[str, Mapping[str, int]]:
+def _top_hosts(result: Run) -> Mapping[str, Mapping[str, int]]:
     return {
         "released": dict(Counter(result.report.released_by_host).most_common(_TOP_HOSTS)),
         "held": dict(Counter(result.report.held_by_host).most_common(_TOP_HOSTS)),

@@ -1,15 +1,19 @@
 """status."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 
 from rich.text import Text
 
 from config.times import format_duration, utc_now
 from config.wording import counted
-from jobs.admin.status import JobStatus, Status, read_status
+from jobs.admin.status import Status, read_status
 from jobs.queue.policy.decision import by_reason, held_text
+from jobs.run.job import Job
+from jobs.state.job_states import UNTIL_RESUMED
+from jobs.state.snapshot import JobState
 from scheduler.cli.connecting import Connected, connect_as_the_daemon
-from scheduler.cli.runs import outcomes_text, run_json, status_text
+from scheduler.cli.runs import outcomes_text, run_json, state_text
 from scheduler.cli.session import Json, Session, error_json, stateful
 from scheduler.cli.terminal import ERROR, FAINT, OK, WARNING, Block, Cell, Table, has_screen, joined, styled
 from scheduler.cli.times import Times, relative
@@ -18,8 +22,9 @@ from scheduler.cli.times import Times, relative
 def status(session: Session, *, judge: bool) -> int:
     config = stateful(session.load()) if judge else session.load(needs_database=None)
     connected, now = connect_as_the_daemon(session, config), utc_now()
-    found = read_status(connected.assembly, connected.jobs, now)
-    session.show(_json(found), _text(found, connected, Times(session.zone, now)))
+    jobs = connected.jobs
+    found = read_status(connected.assembly, jobs, now)
+    session.show(_json(found, jobs, now), _text(found, jobs, connected, Times(session.zone, now)))
     for error in found.errors:
         session.report(error)
     if judge and not found.is_healthy:
@@ -27,7 +32,7 @@ def status(session: Session, *, judge: bool) -> int:
     return max((error.exit_status for error in found.errors), default=0)
 
 
-def _json(found: Status) -> Json:
+def _json(found: Status, jobs: Sequence[Job], now: datetime) -> Json:
     reset = found.reset_with_outcomes
     return {
         "healthy": found.is_healthy,
@@ -35,38 +40,55 @@ def _json(found: Status) -> Json:
             {"instance": each.instance, "version": each.version, "started_at": each.started_at, "seen_at": each.seen_at}
             for each in found.daemons
         ],
-        "problems": [{"job": each.job, "kind": each.kind, "message": each.message} for each in found.problems],
+        "problems": [problem._asdict() for problem in found.problems],
         "urls": found.urls and found.urls.by_state,
         "urls_filtered_out": found.urls and found.urls.filtered_out,
         "held": found.held and by_reason(found.held.held),
         "outcomes": reset and {**vars(reset.outcomes), "released_at": reset.started_at},
         "cooldowns_active": found.cooldowns_active,
         "hosts_down": found.hosts_down,
-        "jobs": {job.name: _job_json(job) for job in found.jobs},
+        "jobs": {job.name: _job_json(job, found, now) for job in jobs},
         "error": error_json(found.errors[0]) if found.errors else None,
     }
 
 
-def _job_json(job: JobStatus) -> Json:
+def _job_json(job: Job, found: Status, now: datetime) -> Json:
+    health, last_run = found.health[job.name], found.last_runs.get(job.name)
     return {
-        "schedule": job.schedule,
-        "next_run_at": job.next_run_at,
-        "last_run": job.last_run and run_json(job.last_run),
-        "last_success_at": job.last_success_at,
-        "overdue_seconds": round(job.overdue.total_seconds()),
-        "running_on": job.running_on,
-        "waiting_for": job.waiting_for,
-        "paused": job.is_paused,
-        "paused_until": job.paused_until,
+        "schedule": job.schedule.text,
+        "next_run_at": job.schedule.next_after(now),
+        "last_run": last_run and run_json(last_run),
+        "last_success_at": health.job.last_success_at,
+        "overdue_seconds": round(health.overdue.total_seconds()),
+        "running_on": _running_on(job, found),
+        "waiting_for": health.waiting_for,
+        "paused": health.job.is_paused(now),
+        "paused_until": _end_of_pause(health.job, now),
     }
 
 
-def _text(found: Status, connected: Connected, times: Times) -> Iterator[Block]:
+def _running_on(job: Job, found: Status) -> str | None:
+    """A local command has no lease of its own, so only its run says where it is running."""
+    last_run = found.last_runs.get(job.name)
+    return found.health[job.name].job.running_on or (
+        last_run.instance if last_run and last_run.state == "running" else None
+    )
+
+
+def _end_of_pause(job: JobState, now: datetime) -> datetime | None:
+    return job.paused_until if job.is_paused(now) and job.paused_until != UNTIL_RESUMED else None
+
+
+def _text(found: Status, jobs: Sequence[Job], connected: Connected, times: Times) -> Iterator[Block]:
     yield Table(None, [(styled(label, "bold"), fact) for label, fact in _facts(found, connected, times)])
     yield ""
-    yield _jobs_on_a_screen(found, times) if has_screen() else _jobs_in_a_pipe(found, times)
+    rows = [_job_row(job, found, times) for job in jobs]
+    if has_screen():
+        yield Table(["JOB", "STATE", "LAST RUN", "RESULT", "NEXT RUN"], rows, wrapping=[0, 1])
+    else:
+        yield Table(["JOB", "SCHEDULE", "STATE", "LAST RUN", "RESULT", "ROWS", "NEXT RUN"], rows)
     yield from times.footnote()
-    if remarks := list(_remarks(found, times)):
+    if remarks := list(_remarks(found, jobs, times)):
         yield ""
         yield from remarks
 
@@ -101,72 +123,50 @@ def _no_daemon(found: Status, connected: Connected) -> Text:
     return joined(" ", styled("unknown.", WARNING), why)
 
 
-def _jobs_on_a_screen(found: Status, times: Times) -> Table:
-    rows = [
-        (
-            joined("\n", job.name, styled(job.schedule, FAINT)),
-            _state(job, found),
-            times.cell(job.last_run.started_at if job.last_run else None),
-            joined("\n", status_text(job.last_run.status), _rows(job)) if job.last_run else None,
-            times.cell(job.next_run_at if _will_run(job, found) else None),
-        )
-        for job in found.jobs
-    ]
-    return Table(["JOB", "STATE", "LAST RUN", "RESULT", "NEXT RUN"], rows, wrapping=[0, 1])
+def _job_row(job: Job, found: Status, times: Times) -> Sequence[Cell]:
+    run, state = found.last_runs.get(job.name), _state(job, found, times.now)
+    last, following = times.cell(run.started_at if run else None), times.cell(_next_run(job, found, times.now))
+    rows = run.counts.rows_affected if run and not job.is_command else None
+    if not has_screen():
+        return job.name, job.schedule.text, state, last, run.state if run else None, rows, following
+    result = joined("\n", state_text(run.state), None if rows is None else counted(rows, "row")) if run else None
+    return joined("\n", job.name, styled(job.schedule.text, FAINT)), state, last, result, following
 
 
-def _jobs_in_a_pipe(found: Status, times: Times) -> Table:
-    rows = [
-        (
-            job.name,
-            job.schedule,
-            _state(job, found),
-            times.cell(job.last_run.started_at if job.last_run else None),
-            job.last_run.status if job.last_run else None,
-            job.last_run.counts.rows_affected if job.last_run and job.changes_rows else None,
-            times.cell(job.next_run_at if _will_run(job, found) else None),
-        )
-        for job in found.jobs
-    ]
-    return Table(["JOB", "SCHEDULE", "STATE", "LAST RUN", "RESULT", "ROWS", "NEXT RUN"], rows)
+def _next_run(job: Job, found: Status, now: datetime) -> datetime | None:
+    """The next scheduled time, if it will get a run as far as we know."""
+    time = job.schedule.next_after(now)
+    has_no_daemon = found.knows_daemons and not found.daemons
+    return None if time is None or has_no_daemon or found.health[job.name].job.is_paused(time) else time
 
 
-def _rows(job: JobStatus) -> str | None:
-    return counted(job.last_run.counts.rows_affected, "row") if job.last_run and job.changes_rows else None
-
-
-def _will_run(job: JobStatus, found: Status) -> bool:
-    """Whether the next scheduled time will get a run, as far as we know."""
-    if job.is_paused and not (job.paused_until and job.next_run_at and job.paused_until <= job.next_run_at):
-        return False
-    return bool(found.daemons) or not found.knows_daemons
-
-
-def _state(job: JobStatus, found: Status) -> Text:
-    kinds = {problem.kind for problem in found.problems if problem.job == job.name}
-    if job.running_on:
+def _state(job: Job, found: Status, now: datetime) -> Text:
+    health = found.health[job.name]
+    if _running_on(job, found):
         return styled("running", OK)
-    if job.is_paused:
+    if health.job.is_paused(now):
         return styled("paused", WARNING)
-    if job.waiting_for and not kinds:
-        return styled(f"waiting for {job.waiting_for}")
-    words = ["failing"] if "failing" in kinds else []
-    if job.overdue.total_seconds() >= 1 and job.changes_rows:
-        words.append(f"overdue by {format_duration(job.overdue)}")
-    if words:
-        return styled(", ".join(words), ERROR if kinds else WARNING)
-    if job.schedule == "off":
+    if health.trouble in ("failing", "overdue"):
+        overdue = f"overdue by {format_duration(health.overdue)}" if health.overdue.total_seconds() >= 1 else None
+        return styled(", ".join(filter(None, ["failing" if health.trouble == "failing" else None, overdue])), ERROR)
+    if health.waiting_for:
+        return styled(f"waiting for {health.waiting_for}")
+    if job.schedule.text == "off":
         return styled("off")
     return styled("no daemon", WARNING) if found.knows_daemons and not found.daemons else styled("idle")
 
 
-def _remarks(found: Status, times: Times) -> Iterator[Text]:
-    for job in found.jobs:
-        if job.running_on:
-            yield styled(f"{job.name} is running on {job.running_on}.")
-        if job.is_paused:
-            end = times.in_sentence(job.paused_until) if job.paused_until else f"`recrawl resume {job.name}`"
+def _remarks(found: Status, jobs: Sequence[Job], times: Times) -> Iterator[Text]:
+    for job in jobs:
+        health = found.health[job.name]
+        if instance := _running_on(job, found):
+            yield styled(f"{job.name} is running on {instance}.")
+        if health.job.is_paused(times.now):
+            until = _end_of_pause(health.job, times.now)
+            end = times.in_sentence(until) if until else f"`recrawl resume {job.name}`"
             yield styled(f"{job.name} is paused until {end}.", WARNING)
+        elif health.why_waiting:
+            yield styled(f"{job.name} has a run that is waiting. {health.why_waiting}")
     for problem in found.problems:
         opening = "The daemons are in conflict." if problem.kind == "conflict" else f"{problem.job} is {problem.kind}."
         yield joined(" ", styled(opening, ERROR), problem.message)

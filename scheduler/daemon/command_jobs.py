@@ -1,41 +1,45 @@
-"""The daemon's crontab jobs, as tasks. None of them waits for the database."""
+"""The daemon's local commands, as tasks. None of them waits for the database."""
 
-import threading
-import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
-from datetime import timedelta
+from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import partial
 
-import structlog
-
 from config.times import utc_now
-from jobs.commands.history import CommandHistory
+from config.wording import counted
 from jobs.commands.job import CommandJob
 from jobs.commands.shell import RAISE_LIMITS
 from jobs.errors import Busy
-from jobs.result import Counts, Failure, RunResult
-from jobs.run.health import takes_its_time
+from jobs.result import Counts, Failure, Run
+from jobs.run.health import HANGING, is_trouble
 from jobs.run.listener import Listener
-from jobs.state.history import RENEW_EVERY
+from jobs.run.plan import LONGEST_WAIT, missed_because
+from jobs.run.stop import Stop
 from jobs.state.leases import instance_name
-from scheduler.daemon.job_list import JobList
+from jobs.state.snapshot import GRACE
 from scheduler.daemon.timetable import Task
 from scheduler.observe.own_runs import OwnRuns
 
-log = structlog.get_logger()
-
-_MOST_UNRECORDED = 10_000
 _HANGS_AFTER = 3  # skipped times
-_SHOWN_AFTER = 0.5  # seconds; a shorter run is written only once
 
 
 class CommandJobs:
     def __init__(
-        self, listener: Listener, own_runs: OwnRuns, is_paused: Callable[[str], bool], stop: threading.Event
+        self,
+        listener: Listener,
+        own_runs: OwnRuns,
+        stop: Stop,
+        *,
+        is_paused: Callable[[str], bool],
+        record: Callable[[Run, bool], None],
     ) -> None:
-        self._listener, self._own_runs, self._is_paused, self._stop = listener, own_runs, is_paused, stop
+        """`record` is given each run at its start and at its end, and whether that is trouble."""
+        self._listener, self._own_runs, self._stop = listener, own_runs, stop
+        self._is_paused, self._record = is_paused, record
         self._skipped: Counter[str] = Counter()  # times in a row, by job
+        self._started_at: dict[str, datetime] = {}
+        self._cut_off: dict[str, Run] = {}
 
     def task(self, job: CommandJob) -> Task:
         return Task(
@@ -47,81 +51,53 @@ class CommandJobs:
             is_watched=False,
         )
 
+    def go_on_with(self, cut_off: Run) -> None:
+        """At its next call, the job's task uses the tries that this run had left."""
+        self._cut_off[cut_off.job] = cut_off
+
+    def _run(self, job: CommandJob) -> None:
+        now, earlier = utc_now(), self._cut_off.pop(job.name, None)
+        time = job.schedule.latest(after=now - timedelta(days=366), until=now)
+        tries = earlier.tries if earlier and earlier.scheduled_at == time else 0
+        if self._is_paused(job.name):
+            return
+        if time and now - time > GRACE and not tries:  # The machine was asleep, or its clock has jumped.
+            self._end(
+                job, replace(_failed_run(job, missed_because(job.name, time, now)), state="missed", scheduled_at=time)
+            )
+            return
+        try:
+            run = job.run_locally(self._stop, self._start, is_manual=False, scheduled_at=time, tries=tries)
+        except Busy:
+            self._skip(job)
+        else:
+            del self._skipped[job.name], self._started_at[job.name]
+            self._end(job, run)
+
+    def _start(self, run: Run) -> None:
+        self._started_at[run.job] = run.started_at
+        self._listener.started(run.job)
+        self._record(run, False)
+
+    def _end(self, job: CommandJob, run: Run) -> None:
+        trouble = is_trouble(run, job.schedule, utc_now())
+        if trouble:
+            self._own_runs.note_failure(run)
+        self._listener.finished(run, Counts())
+        self._record(run, trouble)
+
     def _skip(self, job: CommandJob) -> None:
         self._listener.skipped(job.name)
         self._skipped[job.name] += 1
-        if (count := self._skipped[job.name]) >= _HANGS_AFTER and not takes_its_time(job):
-            message = f"It is still running, and {count} of its times have been skipped. If it hangs, end it. "
-            message += "A `timeout` ends such a run by itself, and says that any shorter one is normal."
-            self._own_runs.note_hanging(_failed_run(job, Failure("still_running", message)))
+        count, now = self._skipped[job.name], utc_now()
+        has_run_for_long = now - self._started_at.get(job.name, now) > LONGEST_WAIT
+        if (count >= _HANGS_AFTER or has_run_for_long) and not job.options.timeout:
+            message = f"It is still running, so it has been skipped {counted(count, 'time')}. {HANGING}"
+            self._own_runs.note_failure(_failed_run(job, Failure("still_running", message)))
 
     def _refuse(self, job: CommandJob) -> None:
-        failure = Failure("cannot_start", f"No thread could be started for it. {RAISE_LIMITS}")
-        self._listener.finished(_failed_run(job, failure), Counts())
-
-    def _run(self, job: CommandJob) -> None:
-        now = utc_now()
-        scheduled_at = job.schedule.latest(after=now - timedelta(days=366), until=now)
-        if not self._is_paused(job.name):
-            try:
-                job.run(stop=self._stop, listener=self._listener, is_manual=False, scheduled_at=scheduled_at)
-            except Busy:
-                self._skip(job)
-            else:
-                del self._skipped[job.name]
+        self._end(job, _failed_run(job, Failure("cannot_start", f"No thread could be started for it. {RAISE_LIMITS}")))
 
 
-def _failed_run(job: CommandJob, failure: Failure) -> RunResult:
-    now = utc_now()
-    return RunResult(
-        job=job.name, status="failure", started_at=now, finished_at=now, instance=instance_name(), error=failure
-    )
-
-
-class CommandRecorder(Listener):
-    """Collects the starts and ends of commands that have no lease, for a task of its own to write to history."""
-
-    def __init__(
-        self,
-        history: CommandHistory,
-        job_list: JobList,
-        is_prepared: threading.Event,
-        wake: Callable[[float], None],
-        on_recorded: Callable[[], None],
-    ) -> None:
-        """`wake` asks for a call of `write` in so many seconds."""
-        self._history, self._is_prepared, self._wake, self._on_recorded = history, is_prepared, wake, on_recorded
-        self._job_list = job_list
-        self._unrecorded: deque[RunResult] = deque()
-        self._started: dict[str, RunResult] = {}  # and neither ended nor recorded
-        self._renewed_at = 0.0
-
-    def command_started(self, result: RunResult) -> None:
-        self._started[result.job] = result
-        self._wake(_SHOWN_AFTER)
-
-    def finished(self, result: RunResult, added: Counts) -> None:
-        if result.job not in self._job_list.command_names:
-            return
-        self._started.pop(result.job, None)
-        if len(self._unrecorded) < _MOST_UNRECORDED:
-            self._unrecorded.append(result)
-            self._wake(0)
-        else:
-            log.warning("run not recorded", job=result.job, error="The database has not answered for too long.")
-
-    def write(self) -> float | None:
-        if not self._is_prepared.is_set():
-            return 1 if self._unrecorded or self._started else None
-        started = list(self._started.values())  # first, so that the end of the run before each is written before it
-        while self._unrecorded:
-            self._history.record(self._unrecorded.popleft())
-            self._on_recorded()
-        for result in started:
-            if self._started.get(result.job) is result:
-                self._started.pop(result.job, None)
-                self._history.record(result)
-        if time.monotonic() - self._renewed_at >= RENEW_EVERY / 2:
-            self._history.renew()
-            self._renewed_at = time.monotonic()
-        return RENEW_EVERY if self._history.has_running_commands else None
+def _failed_run(job: CommandJob, failure: Failure) -> Run:
+    return replace(Run.refused(job.name, failure, utc_now()), instance=instance_name())

@@ -1,6 +1,6 @@
-"""The daemon's database jobs, as tasks.
+"""The daemon's jobs that run under a stored lease, as tasks.
 
-A task's time only says when to look. What is owed a run is read from the database, so a late look loses nothing.
+A task's time only says when to look. What is due is read from the database, so a late look loses nothing.
 """
 
 import threading
@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import NamedTuple
 
 import structlog
 
@@ -18,20 +17,16 @@ from config.errors import RecrawlError, SettingsError
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.errors import Denied, MappingError, ReadOnly
-from jobs.result import Counts, RunResult
-from jobs.run.job import DatabaseJob
+from jobs.result import Counts, Failure, Run
+from jobs.run.job import Job
 from jobs.run.listener import Listener
+from jobs.run.runner import Runner
+from jobs.run.stop import Stop
 from jobs.state.checkpoint import retry_delay
-from jobs.state.job_states import register, tolerated_skew
-from jobs.state.runs import newest_runs
-from scheduler.daemon.proven_settings import ProvenSettings
 from scheduler.daemon.timetable import POLL_SECONDS, Task
 
 log = structlog.get_logger()
-
-
-_WHILE_NOTHING_IS_OWED = 60  # seconds between looks; DatabaseWatch wakes a job that falls behind meanwhile
-_PREPARING = "preparing the database"
+_PREPARING, _SETTLING = "preparing the database", "settling the line"
 _REPEAT_AFTER = 300  # seconds
 
 
@@ -65,38 +60,24 @@ class _DatabaseOutage:
                 log.info("database is back")
 
 
-class _OwedSince(NamedTuple):
-    """The times of this schedule are owed a run from then on."""
-
-    schedule: str
-    time: datetime
-
-
-def preflight(jobs: Sequence[DatabaseJob]) -> None:
+def preflight(job: Job) -> None:
     """Refuse wrong settings before anything is changed."""
-    for job in jobs:
-        if job.is_in_use:
-            job.preflight()
-            with suppress(ReadOnly):  # that may pass, and the runs report it
-                job.verify_grants()
+    if job.is_in_use:
+        job.preflight()
+        with suppress(ReadOnly):  # that may pass, and the runs report it
+            job.verify_grants()
 
 
 class DatabaseJobs:
     def __init__(
-        self,
-        assembly: Assembly,
-        listener: Listener,
-        stop: threading.Event,
-        is_prepared: threading.Event,
-        proven: ProvenSettings,
+        self, assembly: Assembly, runner: Runner, listener: Listener, stop: Stop, is_prepared: threading.Event
     ) -> None:
-        self._proven = proven
-        self._assembly, self._listener, self._stop, self._is_prepared = assembly, listener, stop, is_prepared
-        self._runner = assembly.runner(listener, stop)
+        self._assembly, self._runner, self._listener = assembly, runner, listener
+        self._stop, self._is_prepared = stop, is_prepared
         self.has_tried = threading.Event()  # to prepare, with whatever result
         self.fatal: RecrawlError | None = None
-        self._started_at = utc_now()
-        self._since: dict[str, _OwedSince] = {}  # by job
+        self._refused: set[str] = set()  # the jobs whose preflight has failed, and which have not succeeded since
+        self._accounted_until: dict[str, datetime] = {}  # by job
         self._outage = _DatabaseOutage()
 
     @property
@@ -104,20 +85,16 @@ class DatabaseJobs:
         error = self._outage.error_of(_PREPARING)
         return str(error) if error else None
 
-    def prepare(self, jobs: Sequence[DatabaseJob], then: Callable[[], None]) -> float | None:
-        """A task that repeats until the database has answered. Settings that have never worked stop the daemon."""
+    def prepare(self, jobs: Sequence[Job], then: Callable[[], None]) -> float | None:
+        """A task that repeats until the database has answered. A refusal stops a daemon that has nothing else to do."""
         if self._is_prepared.is_set():
             return None
         try:
-            for job in jobs:
-                self._preflight_at_start(job)
-            self._assembly.store.for_writing()
-            for job in jobs:
-                self._owed_since(job, self._started_at)
-            if any(job.schedule.after for job in jobs):  # before any success that they would miss
-                self._runner.announce()
+            self._preflight_at_start(jobs)
+            self._runner.line.announce()
         except RecrawlError as error:
-            if error.exit_status != 2 or (self._proven.have_worked and not isinstance(error, SettingsError)):
+            can_go_on = self._has_work([job for job in jobs if job.is_local]) and not isinstance(error, SettingsError)
+            if error.exit_status != 2 or can_go_on:
                 return self._outage.failed(_PREPARING, error)
             self.fatal = error
             self._stop.set()
@@ -125,85 +102,67 @@ class DatabaseJobs:
         finally:
             self.has_tried.set()
         self._outage.clear(_PREPARING)
-        self._proven.note_that_they_work()
         log.info("database ready", database=str(self._assembly.database.url), state=self._assembly.store.is_enabled)
         self._is_prepared.set()
         then()
         return None
 
-    def set_jobs(self, jobs: Sequence[DatabaseJob]) -> None:
-        self._runner.set_jobs(jobs)
-
-    def task(self, job: DatabaseJob) -> Task:
-        # Jobs that share the queue's lease also share a thread, because a process may always take its own lease again.
-        executor = "default" if job.has_own_lease else "queue"
-        return Task(
-            name=job.name, work=partial(self._serve, job, _Slots(job)), schedule=job.schedule, executor=executor
-        )
+    def task(self, job: Job) -> Task:
+        self._accounted_until.setdefault(job.name, utc_now())
+        return Task(name=job.name, work=partial(self._serve, job), schedule=job.schedule)
 
     def forget(self, job: str) -> None:
-        self._since.pop(job, None)
+        self._accounted_until.pop(job, None)
         self._outage.clear(job)
 
-    def _preflight_at_start(self, job: DatabaseJob) -> None:
-        """A job that is refused stops the daemon, unless it has run before as it is.
-
-        Then the database has changed since, which is no reason to stop the other jobs.
-        """
+    def settle(self) -> None:
+        """A task. It lets a time join the line also while the job's own task is at work."""
         try:
-            preflight([job])
-        except (MappingError, Denied) as error:
-            if not (self._proven.have_worked or self._has_run_unedited(job)):
-                raise
-            log.error("job cannot run", job=job.name, error=str(error), action="going on with the other jobs")
+            self._runner.line.settle()
+        except RecrawlError as error:
+            self._outage.failed(_SETTLING, error)
+        else:
+            self._outage.clear(_SETTLING)
 
-    def _has_run_unedited(self, job: DatabaseJob) -> bool:
-        if job.fingerprint is None:
-            return False
-        self._assembly.store.upgrade()
-        state = self._assembly.store.for_reading()
-        with state.database.connect() as conn:
-            return any(run.fingerprint == job.fingerprint for run in newest_runs(state, conn, job=job.name, limit=1))
+    def _has_work(self, jobs: Sequence[Job]) -> bool:
+        settings = self._assembly.settings
+        has_a_receiver = bool(settings.notify_url or settings.notify_url_file)
+        return has_a_receiver or any(job.is_command or not job.schedule.is_off for job in jobs)
 
-    def _serve(self, job: DatabaseJob, slots: "_Slots") -> float | None:
+    def _preflight_at_start(self, jobs: Sequence[Job]) -> None:
+        """A job that is refused is no reason to stop the others."""
+        refusals: dict[str, RecrawlError] = {}
+        for job in jobs:
+            try:
+                preflight(job)
+            except (MappingError, Denied) as error:
+                refusals[job.name] = error
+        if refusals and not self._has_work([job for job in jobs if job.name not in refusals]):
+            raise next(iter(refusals.values()))
+        for name in refusals.keys() - self._refused:
+            log.error("job cannot run", job=name, error=str(refusals[name]), action="going on with the other jobs")
+        self._refused = set(refusals)
+
+    def _serve(self, job: Job) -> float | None:
         now = utc_now()
         if not self._is_prepared.is_set():
             if trouble := self._outage.error_of(_PREPARING):
-                slots.report_missed(trouble, now, self._listener)
+                self._report_unclaimed(job, trouble)
             return 1
         try:
-            since = self._owed_since(job, slots.added_at)
-            if not slots.has_been_served:
-                self._runner.warn_if_edited(job)
-                slots.has_been_served = True
-            again = None if job.schedule.is_off else self._runner.run_due(job, since)
+            run = self._runner.run_due(job, with_preflight=job.name in self._refused)
         except RecrawlError as error:
-            slots.report_missed(error, utc_now(), self._listener)
+            self._report_unclaimed(job, error)
             return self._outage.failed(job.name, error)
-        slots.accounted_until = now
+        self._accounted_until[job.name] = now
         self._outage.clear(job.name)
-        if job.schedule.is_off:
-            return None
-        return _WHILE_NOTHING_IS_OWED if again is None else min(again, POLL_SECONDS)
+        if run and run.state == "success":
+            self._refused.discard(job.name)
+        return run.seconds_until_retry if run and run.seconds_until_retry else None
 
-    def _owed_since(self, job: DatabaseJob, added_at: datetime) -> datetime:
-        known, now = self._since.get(job.name), utc_now()
-        clock_was_put_back = known is not None and known.time > now + tolerated_skew(job.schedule, now)
-        if known is None or known.schedule != job.schedule.identity or clock_was_put_back:
-            time = register(self._assembly.store.for_writing(), job.name, job.schedule, min(added_at, now))
-            self._since[job.name] = known = _OwedSince(job.schedule.identity, time)
-        return known.time
-
-
-class _Slots:
-    """A scheduled time that finds no database to be claimed in is still a failed run, and is reported once."""
-
-    def __init__(self, job: DatabaseJob) -> None:
-        self._job = job
-        self.added_at = self.accounted_until = utc_now()
-        self.has_been_served = False
-
-    def report_missed(self, error: RecrawlError, now: datetime, listener: Listener) -> None:
-        if missed := self._job.schedule.latest(after=self.accounted_until, until=now):
-            self.accounted_until = now
-            listener.finished(RunResult.refused(self._job.name, error, now, scheduled_at=missed), Counts())
+    def _report_unclaimed(self, job: Job, error: RecrawlError) -> None:
+        """A scheduled time that finds no database to be claimed in is still a failed run, and is reported once."""
+        now = utc_now()
+        if time := job.schedule.latest(after=self._accounted_until.get(job.name, now), until=now):
+            self._accounted_until[job.name] = now
+            self._listener.finished(Run.refused(job.name, Failure.of(error), now, scheduled_at=time), Counts())

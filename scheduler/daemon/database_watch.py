@@ -1,16 +1,14 @@
 """The tasks that the daemon runs beside its jobs when it has a database. As a listener, it wakes them after a run."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
 from threading import Event
 
 from config.times import utc_now
 from jobs.assembly import Assembly
-from jobs.catalog import database_jobs
-from jobs.result import Counts, Outcomes, RunResult
-from jobs.run.health import is_cured
-from jobs.run.job import DatabaseJob
+from jobs.result import Counts, Outcomes, Run
+from jobs.run.line import Line
 from jobs.run.listener import Listener
-from jobs.state.job_states import JobState
+from jobs.run.plan import plan
 from scheduler.daemon.job_list import JobList
 from scheduler.daemon.monitor import Monitor
 from scheduler.daemon.registration import Registration
@@ -18,79 +16,74 @@ from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
 from scheduler.observe.own_runs import OwnRuns
 from scheduler.observe.queue_counter import QueueCounter
 
-_READ_STATE, _COUNT_URLS, _RECORD_DAEMON = "read state", "count URLs", "record daemon"
+_LOOK, _SETTLE, _COUNT_URLS, _RECORD_DAEMON = "read state", "settle the line", "count URLs", "record daemon"
+_WHILE_A_RUN_WAITS = 1  # seconds between looks; the job that it waits for may be on another daemon
 
 
 class DatabaseWatch(Listener):
     def __init__(
-        self,
-        assembly: Assembly,
-        *,
-        timetable: Timetable,
-        job_list: JobList,
-        own_runs: OwnRuns,
-        is_prepared: Event,
+        self, assembly: Assembly, *, timetable: Timetable, job_list: JobList, own_runs: OwnRuns, is_prepared: Event
     ) -> None:
         self._timetable, self._job_list, self._own_runs = timetable, job_list, own_runs
         self.monitor = Monitor(assembly.database, assembly.store, is_prepared)
         self.queue_counter = QueueCounter(assembly)
         self.registration = Registration(job_list, assembly.store)
         self._recorded_as_failing: Collection[str] = frozenset()
-        self._paused: set[str] = set()
-        self._running: set[str] = set()
         self._was_read = False
 
-    def start(self) -> None:
-        self._timetable.begin(Task(name=_READ_STATE, work=self._read_state))
+    def start(self, line: Line, settle: Callable[[], None]) -> None:
+        self._timetable.add(Task(name=_SETTLE, work=settle))
+        self._timetable.begin(Task(name=_LOOK, work=lambda: self._look(line)))
 
     def start_with_tables(self) -> None:
         """Call it once our tables are there."""
         self._timetable.begin(Task(name=_RECORD_DAEMON, work=self._record_daemon))
         if self._job_list.config.settings.metrics_address:  # nothing else shows the counts
             self._timetable.begin(Task(name=_COUNT_URLS, work=self.queue_counter.count))
-        self._timetable.wake(_READ_STATE)
+        self.look_again()
 
-    def read_again(self) -> None:
-        self._timetable.wake(_READ_STATE)
+    def look_again(self) -> None:
+        self._timetable.wake(_LOOK)
 
-    def finished(self, result: RunResult, added: Counts) -> None:
-        self._timetable.wake(_READ_STATE)
-        if added.rows_affected or added.cooldowns_expired or result.report.outcomes_noted != Outcomes():
+    def note_new_jobs(self) -> None:
+        self._timetable.wake(_RECORD_DAEMON)
+        self.look_again()
+
+    def finished(self, run: Run, added: Counts) -> None:
+        self.look_again()
+        if added.rows_affected or added.cooldowns_expired or run.report.outcomes_noted != Outcomes():
             self._timetable.wake(_COUNT_URLS)
 
-    def _read_state(self) -> float:
-        jobs = self._job_list.jobs
-        is_read = self.monitor.read(jobs)
-        self._wake_jobs_that_may_have_work(database_jobs(jobs), is_read=is_read)
-        if not is_read:
+    def _look(self, line: Line) -> float:
+        """One snapshot serves all the jobs, so an idle one need not poll."""
+        was_read, self._was_read = self._was_read, self.monitor.read(line)
+        own = [job.name for job in self._job_list.jobs if not job.is_local]
+        if not self._was_read:
+            for name in own if was_read else ():  # so that they report the database
+                self._timetable.wake(name)
             return 1
-        overview, by_name = self.monitor.overview, {job.name: job for job in jobs}
-        self.registration.compare_with(overview.daemons)
-        for name, failure in self._own_runs.failed.items():
-            if name not in by_name or is_cured(by_name[name], failure, overview):
-                self._own_runs.forget(failure)
+        snapshot = self.monitor.snapshot
+        decisions = plan(snapshot, utc_now())
+        for name in own:
+            if name in decisions and decisions[name].action == "start":
+                self._timetable.wake(name)
+        if not line.is_settled(snapshot, decisions):
+            self._timetable.wake(_SETTLE)
+        self.queue_counter.note(snapshot)
+        self.registration.compare_with(snapshot.daemons)
+        self._own_runs.forget_what_is_over(snapshot)
         if self._failing_commands() != self._recorded_as_failing:
             self._timetable.wake(_RECORD_DAEMON)
-        return POLL_SECONDS
-
-    def _wake_jobs_that_may_have_work(self, jobs: Sequence[DatabaseJob], *, is_read: bool) -> None:
-        """One reading serves them all, so an idle job need not poll. They also report a database that has failed."""
-        now, stored = utc_now(), self.monitor.overview.jobs
-        paused = {name for name, state in stored.items() if state.is_paused(now)}
-        running = set(self.monitor.overview.running)
-        for job in jobs:
-            is_behind = is_read and bool(stored.get(job.name, JobState()).overdue(job.schedule, now))
-            may_be_orphaned = job.schedule.after and job.name in self._running - running
-            if is_behind or may_be_orphaned or job.name in self._paused - paused or (self._was_read and not is_read):
-                self._timetable.wake(job.name)
-        self._paused, self._running, self._was_read = paused, running, is_read
+        is_waiting = any(decision.waiting_for for decision in decisions.values())
+        return min(_WHILE_A_RUN_WAITS, POLL_SECONDS) if is_waiting else POLL_SECONDS
 
     def _record_daemon(self) -> float:
         before, self._recorded_as_failing = self._recorded_as_failing, self._failing_commands()
+        was_recorded = self.registration.is_recorded
         again = self.registration.record(self._recorded_as_failing)
-        if before != self._recorded_as_failing:
-            self._timetable.wake(_READ_STATE)
+        if before != self._recorded_as_failing or not was_recorded:
+            self.look_again()
         return again
 
     def _failing_commands(self) -> frozenset[str]:
-        return self._job_list.command_names.intersection(self._own_runs.failed)
+        return frozenset(job.name for job in self._job_list.jobs if job.is_local).intersection(self._own_runs.failed)

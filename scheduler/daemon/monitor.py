@@ -1,7 +1,6 @@
 """Reads our tables in the background, so that a scrape, a probe or a crontab command never queries the database."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from threading import Event
 
@@ -12,9 +11,9 @@ from config.errors import RecrawlError
 from config.times import utc_now
 from jobs.db.database import Database
 from jobs.errors import Contention, Denied, NoSuchTable, Unreachable
-from jobs.run.job import Job
-from jobs.run.overview import Overview, read_overview
-from jobs.state.job_states import JobState
+from jobs.result import Failure
+from jobs.run.line import Line
+from jobs.state.snapshot import JobState, Snapshot
 from jobs.state.store import StateStore
 
 log = structlog.get_logger()
@@ -26,9 +25,9 @@ _SILENCE = f"The database does not answer. {Unreachable.remedy}"
 class Monitor:
     def __init__(self, database: Database, store: StateStore, is_prepared: Event) -> None:
         self._database, self._store, self._is_prepared = database, store, is_prepared
-        self.overview = Overview()  # the last that could be read
-        self.has_overview = False
-        self._error: RecrawlError | None = None
+        self.snapshot = Snapshot()  # the last that could be read
+        self.has_snapshot = False
+        self._error: str | None = None
         self._answered: bool | None = None
         self._asking_since: float | None = None
         self._has_looked = Event()
@@ -41,35 +40,41 @@ class Monitor:
     @property
     def trouble(self) -> str | None:
         """Why our tables cannot be read, and what to do about it."""
-        error = self._error
-        return str(error) if error else _SILENCE if self._is_silent else None
+        return self._error or (_SILENCE if self._is_silent else None)
 
     def is_paused(self, job: str) -> bool:
         """As last read. Just after the start it waits for the first reading, but never for a database that is down."""
         self._has_looked.wait(_SILENT_AFTER)
         self._has_looked.set()
-        return self.overview.jobs.get(job, JobState()).is_paused(utc_now())
+        return self.snapshot.ours.get(job, JobState(name=job)).is_paused(utc_now())
 
-    def read(self, jobs: Sequence[Job]) -> bool:
-        """Whether there is a new overview."""
+    def read(self, line: Line) -> bool:
+        """Whether there is a new snapshot."""
         self._asking_since, is_prepared = time.monotonic(), self._is_prepared.is_set()
         try:
-            if not (is_prepared and self._store.is_enabled):  # otherwise the overview itself asks the database
+            if not (is_prepared and self._store.is_enabled):  # otherwise the snapshot itself asks the database
                 with self._database.connect() as conn:
                     conn.execute(sa.select(1))
             if is_prepared:
-                self.overview, self.has_overview = read_overview(self._store.for_writing(), jobs), True
+                self.snapshot, self.has_snapshot = line.look(), True
                 self._has_looked.set()
             self._answered, self._error = True, None
         except RecrawlError as error:
-            self._answered, self._error = isinstance(error, Contention | Denied | NoSuchTable), error
-            self.overview = replace(self.overview, running={})
             log.debug("state not read", error=str(error))  # the jobs report it
-            self._has_looked.set()
-            return False
+            return self._failed(str(error), has_answered=isinstance(error, Contention | Denied | NoSuchTable))
+        except Exception as error:
+            if self._error != (message := Failure.of_bug(error).message):
+                log.exception("unexpected error", task="read state")
+            return self._failed(message, has_answered=True)
         finally:
             self._asking_since = None
         return is_prepared
+
+    def _failed(self, message: str, *, has_answered: bool) -> bool:
+        self._answered, self._error = has_answered, message
+        self.snapshot = replace(self.snapshot, jobs=[replace(job, holder=None) for job in self.snapshot.jobs])
+        self._has_looked.set()
+        return False
 
     @property
     def _is_silent(self) -> bool:

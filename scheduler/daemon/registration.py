@@ -3,14 +3,16 @@
 import threading
 import time
 from collections.abc import Collection, Sequence
+from datetime import timedelta
 from importlib.metadata import version
 
 import structlog
 
 from config.errors import RecrawlError
+from config.times import utc_now
 from jobs.errors import Contention
 from jobs.run.settings_drift import CONFLICT_REMEDY, conflicts
-from jobs.state.daemons import DaemonRecord, SignOfLife, record_alive, record_stopped
+from jobs.state.daemons import DaemonRecord, record_alive, record_stopped
 from jobs.state.leases import instance_name
 from jobs.state.store import StateStore
 from scheduler.daemon.job_list import JobList
@@ -37,18 +39,21 @@ class Registration:
 
     def record(self, failing_commands: Collection[str]) -> float:
         """A task. Between runs it is the daemon's only write, so it is what notices a read-only server."""
-        sign = SignOfLife(
+        now = utc_now()
+        daemon = DaemonRecord(
+            instance=instance_name(),
             version=self._version,
+            started_at=now - timedelta(seconds=time.monotonic() - self._started),
+            seen_at=now,
             settings=self._job_list.config.public_settings(),
+            jobs=[job.name for job in self._job_list.jobs],
             failing_commands=failing_commands,
-            uptime=time.monotonic() - self._started,
-            valid_for=self._life,
         )
         state = self._store.for_writing()
         try:
             with self._writing:
                 if not self._has_stopped:
-                    state.database.write(lambda conn: record_alive(state, conn, sign))
+                    state.database.write(lambda conn: record_alive(state, conn, daemon, self._life))
         except Contention as error:  # on SQLite, any long write does this
             log.debug("daemon not recorded", error=str(error))
         except RecrawlError as error:

@@ -6,7 +6,7 @@ from functools import partial
 from config.settings import Settings
 from config.times import utc_now
 from jobs.report.job import ReportJob
-from jobs.result import Counts, RunResult
+from jobs.result import Counts, Run
 from jobs.run.listener import Listener
 from jobs.state.store import StateStore
 from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
@@ -46,14 +46,14 @@ class Reporting(Listener):
             self._tasks.append(Task(name=_SEND, work=outbox.deliver))
             self._tasks.append(Task(name=_LOOK, work=partial(self._look, self._notifier)))
         if settings.heartbeat_url or settings.heartbeat_url_file:
-            heartbeat = Heartbeat(settings, self._is_all_well)
+            heartbeat = Heartbeat(settings, self.is_all_well)
             self._tasks.append(Task(name=_HEARTBEAT, work=heartbeat.beat, is_watched=False))
 
     def start(self) -> None:
         for task in self._tasks:
             self._timetable.begin(task)
 
-    def finished(self, result: RunResult, added: Counts) -> None:
+    def finished(self, result: Run, added: Counts) -> None:
         if self._outbox and result.job == ReportJob.name and result.status == "success":
             self._outbox.add(messages.report(result.report.remarks, self._origin), on_delivery=lambda: None)
 
@@ -70,7 +70,7 @@ class Reporting(Listener):
         notifier.look(situation, self._flapping.steadied(assess(situation, now), now), now)
         return POLL_SECONDS
 
-    def _is_all_well(self) -> bool:
+    def is_all_well(self) -> bool:
         now = utc_now()
         findings = self._flapping.steadied(assess(self._observe(), now), now)
         is_known = DATABASE in findings or not self._has_database

@@ -16,22 +16,20 @@ from config.loading import Config
 from config.settings import Settings
 from config.times import utc_now
 from jobs.assembly import Assembly
-from jobs.catalog import database_jobs
-from jobs.commands.history import CommandHistory
 from jobs.commands.job import CommandJob
+from jobs.commands.recorder import LocalRecorder, take_cut_off_run
 from jobs.commands.shell import KILL_AFTER
 from jobs.errors import DatabaseError
-from jobs.run.job import DatabaseJob
 from jobs.run.listener import Listener, Listeners
-from jobs.run.overview import Overview
+from jobs.run.stop import Stop
 from jobs.state.leases import instance_name
+from jobs.state.snapshot import Snapshot
 from scheduler import signals
 from scheduler.daemon import reporting
-from scheduler.daemon.command_jobs import CommandJobs, CommandRecorder
+from scheduler.daemon.command_jobs import CommandJobs
 from scheduler.daemon.database_jobs import DatabaseJobs
 from scheduler.daemon.database_watch import DatabaseWatch
 from scheduler.daemon.job_list import JobList
-from scheduler.daemon.proven_settings import ProvenSettings
 from scheduler.daemon.self_check import SelfCheck, notify_systemd, tick_seconds
 from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
 from scheduler.notify.situation import Situation
@@ -44,20 +42,22 @@ from scheduler.observe.own_runs import OwnRuns
 log = structlog.get_logger()
 
 _READY_WITHIN = 5  # seconds for a first word from the database, so that wrong settings fail the start itself
-_STOP_WITHIN = KILL_AFTER + 3  # inside the 10 s that Docker allows
+_RECORD_WITHIN = 1  # seconds that a stop allows for its last writes, after a command has had to be killed
 _SEND_WITHIN = 3  # seconds that a stop waits for a notification which is on its way
-_PREPARE, _RELOAD, _RECORD = "prepare database", "reload jobs", "record commands"
+_PREPARE, _RELOAD, _RETRY = "prepare database", "reload jobs", "retry cut-off commands"
 
 
 class Daemon:
     def __init__(self, config: Config) -> None:
         self._settings = settings = config.settings
-        self.stop, self._reload_asked, is_prepared = threading.Event(), threading.Event(), threading.Event()
+        self.stop = Stop(settings.stop_timeout.total_seconds())
+        self._reload_asked, is_prepared = threading.Event(), threading.Event()
         self._assembly = assembly = Assembly(settings)
         self._timetable = timetable = Timetable(assembly.liveness, self.stop)
         self._self_check = SelfCheck(timetable, assembly.liveness)
         self._job_list = job_list = JobList(config, assembly)
         self._scheduled: set[str] = set()
+        self._ever_scheduled: set[str] = set()  # A job that has gone may still be running.
         self._is_reload_put_off = False
         self._own_runs = own_runs = OwnRuns()
 
@@ -66,12 +66,10 @@ class Daemon:
             if settings.has_database
             else None
         )
-        self._recorder = CommandRecorder(
-            CommandHistory(assembly.store, settings.history_limit),
-            job_list,
-            is_prepared,
-            wake=lambda after: timetable.wake(_RECORD, after=after),
-            on_recorded=watch.read_again if watch else lambda: None,
+        self._recorder = (
+            LocalRecorder(assembly.store, settings.history_limit, is_prepared.is_set, watch.look_again)
+            if watch
+            else None
         )
         self._reporting = reporting.Reporting(
             settings, assembly.store, timetable, self._situation, self._self_check.is_alive
@@ -83,13 +81,15 @@ class Daemon:
         ProcessCollector(registry=self._registry)
 
         # In this order, a run that the log shows is already in the metrics.
-        listeners: list[Listener] = [own_runs, self._counters, logs.RunLog(), self._reporting]
-        if watch:
-            listeners += [self._recorder, watch]
-        listener = Listeners(*listeners)
-        self._database_jobs = DatabaseJobs(assembly, listener, self.stop, is_prepared, ProvenSettings(config))
+        listener = Listeners(own_runs, self._counters, logs.RunLog(), self._reporting, watch or Listener())
+        self._runner = assembly.runner(listener, self.stop)
+        self._database_jobs = DatabaseJobs(assembly, self._runner, listener, self.stop, is_prepared)
         self._commands = CommandJobs(
-            listener, own_runs, watch.monitor.is_paused if watch else lambda _: False, self.stop
+            listener,
+            own_runs,
+            self.stop,
+            is_paused=watch.monitor.is_paused if watch else lambda _: False,
+            record=self._recorder.add if self._recorder else lambda *_: None,
         )
 
     def serve(self) -> None:
@@ -125,9 +125,9 @@ class Daemon:
         at_start = [job.name for job in self._job_list.jobs if isinstance(job, CommandJob) and job.at_start]
         timetable.begin(Task(name=_RELOAD, work=self._reload_if_asked))
         self._reporting.start()
-        if self._watch:
-            self._watch.start()
-            timetable.begin(Task(name=_RECORD, work=self._recorder.write))
+        if self._watch and self._recorder:
+            self._watch.start(self._runner.line, self._database_jobs.settle)
+            self._recorder.start()
             timetable.begin(Task(name=_PREPARE, work=self._prepare))
             self._database_jobs.has_tried.wait(_READY_WITHIN)
         if not self.stop.is_set():
@@ -145,13 +145,19 @@ class Daemon:
     def _is_ready(self) -> bool:
         return not self._watch or bool(self._watch.monitor.is_up)
 
+    def _snapshot(self) -> Snapshot:
+        """The last that was read, with what only this process knows."""
+        stored = self._watch.monitor.snapshot if self._watch else Snapshot()
+        unread = [job for job in self._runner.line.own_jobs if job.name not in stored.ours]
+        return self._own_runs.laid_over(replace(stored, jobs=[*stored.jobs, *unread]))
+
     def _readings(self) -> Readings:
-        readings = Readings(jobs=self._job_list.jobs, scheduled_since=self._job_list.scheduled_since)
+        readings = Readings(jobs=self._job_list.jobs, snapshot=self._snapshot())
         if not (watch := self._watch):
             return readings
         return replace(
             readings,
-            overview=watch.monitor.overview,
+            has_stored_state=watch.monitor.has_snapshot,
             queue=watch.queue_counter.counts,
             database_is_up=watch.monitor.is_up,
             has_settings_conflict=watch.registration.has_conflict,
@@ -161,42 +167,52 @@ class Daemon:
         watch, trouble, is_shared = self._watch, None, False
         if watch:
             trouble = watch.monitor.trouble or watch.registration.trouble or self._database_jobs.unprepared_because
-            is_shared = watch.monitor.has_overview and watch.registration.is_recorded and not trouble
+            is_shared = watch.monitor.has_snapshot and watch.registration.is_recorded and not trouble
         return Situation(
-            instance=instance_name(),
-            jobs=self._job_list.jobs,
-            overview=watch.monitor.overview if watch else Overview(),
-            failed_here=self._own_runs.failed,
-            succeeded_here=self._own_runs.succeeded,
-            is_shared=is_shared,
-            database_trouble=trouble,
+            instance=instance_name(), snapshot=self._snapshot(), is_shared=is_shared, database_trouble=trouble
         )
 
     def _prepare(self) -> float | None:
-        return self._database_jobs.prepare(database_jobs(self._job_list.jobs), then=self._start_with_tables)
+        return self._database_jobs.prepare(self._job_list.jobs, then=self._start_with_tables)
 
     def _start_with_tables(self) -> None:
         assert self._watch
         self._watch.start_with_tables()
-        for job in database_jobs(self._job_list.jobs):
-            self._timetable.wake(job.name)
+        if any(job.is_local and job.options.retries for job in self._job_list.jobs):
+            self._timetable.begin(Task(name=_RETRY, work=self._retry_cut_off_commands))
+
+    def _retry_cut_off_commands(self) -> float | None:
+        """A task. In a rolling restart, the daemon that is stopped may outlive the start of this one."""
+        assert self._watch
+        stored = self._watch.monitor.snapshot.ours
+        for job in self._job_list.jobs:
+            if job.is_local and job.name in stored and job.name not in self._own_runs.running:
+                with suppress(RecrawlError):
+                    state = self._assembly.store.for_writing()
+                    if run := take_cut_off_run(state, stored[job.name], job.options.retries or 0, utc_now()):
+                        self._commands.go_on_with(run)
+                        self._timetable.wake(job.name)
+        return POLL_SECONDS if self._watch.monitor.has_snapshot else 0.2
 
     def _schedule_jobs(self) -> None:
         """A run that is under way goes on, even if its job has gone."""
         jobs, now = self._job_list.jobs, utc_now()
         self._counters.start_at_zero(job.name for job in jobs)
-        self._database_jobs.set_jobs(database_jobs(jobs))
+        self._runner.line.set_jobs(jobs)
         before, self._scheduled = self._scheduled, {job.name for job in jobs}
+        self._ever_scheduled |= self._scheduled
         for name in before - self._scheduled:
             self._timetable.remove(name)
             self._database_jobs.forget(name)
         for job in jobs:
-            if isinstance(job, CommandJob):
+            if job.is_local and isinstance(job, CommandJob):
                 self._timetable.add(self._commands.task(job))
-            elif isinstance(job, DatabaseJob) and self._watch:
-                self._timetable.begin(self._database_jobs.task(job))
+            elif self._watch:
+                self._timetable.add(self._database_jobs.task(job))
             next_run = job.schedule.next_after(now) or "none"
             log.info("job scheduled", job=job.name, schedule=job.schedule.text, next_run=next_run)
+        if self._watch:
+            self._watch.note_new_jobs()
 
     def _reload_if_asked(self) -> float | None:
         if not self._reload_asked.is_set():
@@ -220,24 +236,28 @@ class Daemon:
     def _shut_down(self) -> None:
         notify_systemd("STOPPING=1")
         self._timetable.stop()
+        if running := sorted(self._own_runs.running.copy()):
+            log.info("stopping", jobs=",".join(running), detail="A second signal ends the wait for these jobs.")
         began = time.monotonic()
 
-        def left(of: float) -> float:
-            return max(0, began + of - time.monotonic())
+        def seconds_left() -> float:
+            return max(0, self.stop.seconds_left + KILL_AFTER + _RECORD_WITHIN)
 
-        jobs = {_RECORD, *self._job_list.command_names, *self._scheduled}
-        if not self._timetable.wait_for(jobs, left(_STOP_WITHIN)):
-            log.warning("stopped", detail="The database did not answer in time. It rolls back an unfinished batch.")
-            return
-        self._reporting.wait_for_sends(left(_SEND_WITHIN))
+        while self._timetable.is_at_work(self._ever_scheduled):
+            if not seconds_left():
+                log.warning("stopped", detail="The database did not answer in time. It rolls back an unfinished batch.")
+                return
+            time.sleep(0.02)
+        self._reporting.wait_for_sends(max(0, began + _SEND_WITHIN - time.monotonic()))
         last_writes = threading.Thread(target=self._write_last_records, name="last records", daemon=True)
         with suppress(RuntimeError):  # no thread could be started, and our rows then run out by themselves
             last_writes.start()
-            last_writes.join(left(_STOP_WITHIN))
+            last_writes.join(min(seconds_left(), KILL_AFTER))
         log.info("stopped")
 
     def _write_last_records(self) -> None:
-        self._recorder.write()
+        if self._recorder:
+            self._recorder.close()
         with suppress(RecrawlError):  # our row then runs out by itself
             self._reporting.finish()
             if self._watch:

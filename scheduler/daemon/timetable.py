@@ -12,7 +12,6 @@ from pathlib import Path
 import structlog
 from apscheduler.events import EVENT_JOB_EXECUTED, EVENT_JOB_MAX_INSTANCES, JobEvent, JobExecutionEvent
 from apscheduler.executors.base import BaseExecutor, run_job
-from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.job import Job
 from apscheduler.jobstores.memory import MemoryJobStore
 from apscheduler.schedulers.background import BackgroundScheduler
@@ -21,7 +20,7 @@ from apscheduler.triggers.base import BaseTrigger
 from config.schedule import Schedule
 from config.times import utc_now
 from jobs.db.liveness import Liveness
-from jobs.state.job_states import tolerated_skew
+from jobs.state.snapshot import tolerated_skew
 
 log = structlog.get_logger()
 
@@ -40,8 +39,6 @@ class Task:
     name: str  # a job's name, or words with a space between them, which no job's name has
     work: Callable[[], float | None]  # returns the seconds after which to call it again, if before its next time
     schedule: Schedule | None = None
-    # Tasks that name the same executor take turns on its one thread. The others each get a thread of their own.
-    executor: str = "default"
     # Called when its time comes while it is still at work. Without this, it is called again as soon as it has ended.
     on_overlap: Callable[[], None] | None = None
     # Called when its time comes and the system allows no further thread. Without this, it is tried again soon.
@@ -104,7 +101,6 @@ class Timetable:
         self._scheduler.add_listener(self._after_work, EVENT_JOB_EXECUTED)
         self._scheduler.add_listener(self._on_overlap, EVENT_JOB_MAX_INSTANCES)
         self._tasks: dict[str, Task] = {}
-        self._executors = {"default"}
         self._due_again: set[str] = set()
         self._at_work: set[str] = set()
         self._without_a_thread: deque[str] = deque()
@@ -124,26 +120,17 @@ class Timetable:
         """Work that is under way goes on."""
         self._scheduler.pause()
 
-    def wait_for(self, names: Set[str], seconds: float) -> bool:
-        """Whether these tasks have all ended their work within that time."""
-        deadline = time.monotonic() + seconds
-        while names & self._at_work.copy() and time.monotonic() < deadline:
-            time.sleep(0.02)
-        return not names & self._at_work.copy()
+    def is_at_work(self, names: Set[str]) -> bool:
+        return not names.isdisjoint(self._at_work.copy())
 
     def add(self, task: Task) -> None:
         """It replaces a task of that name. An unchanged schedule keeps its next time, so no run is lost or repeated."""
         with self._changing:
             before, self._tasks[task.name] = self._tasks.get(task.name), task
-            if before and (_identity(before), before.executor) == (_identity(task), task.executor):
-                return
-            if task.executor not in self._executors:
-                self._executors.add(task.executor)
-                self._scheduler.add_executor(ThreadPoolExecutor(1), task.executor)
-            trigger = _Trigger(task.schedule)
-            self._scheduler.add_job(
-                self._call, trigger, [task.name], id=task.name, executor=task.executor, replace_existing=True
-            )
+            if not (before and _identity(before) == _identity(task)):
+                self._scheduler.add_job(
+                    self._call, _Trigger(task.schedule), [task.name], id=task.name, replace_existing=True
+                )
 
     def begin(self, task: Task) -> None:
         """Add it, and call it now."""

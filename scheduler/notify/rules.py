@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
 
-from jobs.run.health import OVERDUE_AT_WORK_AFTER
+from jobs.run.plan import LONGEST_WAIT
 from jobs.state.notices import Kind, Notice
 from scheduler.notify.situation import DATABASE, AllClear, Trouble
 
@@ -56,4 +56,4 @@ def _has_lasted(trouble: Trouble, seen_since: datetime, now: datetime) -> bool:
     """A long run that is going on after one lost connection needs nobody. One that keeps failing does."""
     keeps_failing = trouble.failed_at is not None and trouble.failed_at - seen_since >= GRACE / 2
     may_yet_succeed = trouble.is_being_retried and not keeps_failing
-    return now - seen_since >= (OVERDUE_AT_WORK_AFTER if may_yet_succeed else GRACE)
+    return now - seen_since >= (LONGEST_WAIT if may_yet_succeed else GRACE)

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
-from jobs.result import Counts, RunResult
+from jobs.result import ENDINGS, Counts, Run
 from jobs.run.listener import Listener
 
-_ENDINGS = ("success", "partial", "failure", "interrupted")
 _FINAL_OUTCOMES = ("finished", "failed_again")
 _BUCKETS = (0.05, 0.25, 1, 5, 15, 60, 300, 900, 3600, 14400)
 _JOB = "job_name"
@@ -34,7 +33,7 @@ class Counters(Listener):
     def start_at_zero(self, jobs: Iterable[str]) -> None:
         """A job's counters exist before its first run, so that a first failure shows as an increase."""
         for job in jobs:
-            for status in _ENDINGS:
+            for status in ENDINGS:
                 self._runs.labels(job, status)
             for metric in (self._rows, self._skips, self._duration):
                 metric.labels(job)
@@ -42,7 +41,7 @@ class Counters(Listener):
     def skipped(self, job: str) -> None:
         self._skips.labels(job).inc()
 
-    def finished(self, result: RunResult, added: Counts) -> None:
+    def finished(self, result: Run, added: Counts) -> None:
         self._rows.labels(result.job).inc(added.rows_affected)
         self._expired.inc(added.cooldowns_expired)
         for outcome in _FINAL_OUTCOMES:

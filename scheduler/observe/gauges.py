@@ -1,8 +1,8 @@
 """The Prometheus gauges. They are worked out at each scrape, from memory."""
 
 import platform
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from importlib.metadata import version
 from typing import get_args
@@ -13,11 +13,10 @@ from prometheus_client.registry import Collector
 from config.times import utc_now
 from jobs.queue.policy.decision import by_reason
 from jobs.result import Throttled
-from jobs.run.health import find_problems, waiting_for
-from jobs.run.job import DatabaseJob, Job
-from jobs.run.overview import Overview
-from jobs.state.job_states import JobState
+from jobs.run.health import JobHealth, health_of_jobs
+from jobs.run.job import Job
 from jobs.state.leases import instance_name
+from jobs.state.snapshot import Snapshot
 from scheduler.observe import logs
 from scheduler.observe.own_runs import OwnRuns
 from scheduler.observe.queue_counter import QueueCounts
@@ -50,8 +49,8 @@ class Readings:
     """What the daemon knows at this moment. The defaults are for one without a database."""
 
     jobs: Sequence[Job]
-    scheduled_since: Mapping[str, datetime]  # when each job got its schedule in this process
-    overview: Overview = field(default_factory=Overview)
+    snapshot: Snapshot
+    has_stored_state: bool = False  # our tables have been read
     queue: QueueCounts = field(default_factory=QueueCounts)
     database_is_up: bool | None = None
     has_settings_conflict: bool | None = None
@@ -77,43 +76,30 @@ class Gauges(Collector):
         yield "build_info", 1, self._version, platform.python_version()
         yield "queue_info", 1, self._queue
         readings = self._read()
-        jobs, overview = readings.jobs, readings.overview
-        problems = find_problems(jobs, overview, now, self._own_runs.failed)
-        failing = {problem.job for problem in problems if problem.kind == "failing"}
-        troubled = {problem.job for problem in problems}
-        for job in jobs:
-            yield "job_failing", job.name in failing, job.name
-            is_waiting = job.name not in troubled and waiting_for(job, jobs, overview, now) is not None
-            yield from self._job_samples(job, readings, now, is_waiting=is_waiting)
+        health = health_of_jobs(readings.snapshot, now)
+        for job in readings.jobs:
+            if job.name in health:
+                yield from self._job_samples(
+                    job, health[job.name], now, is_known=readings.has_stored_state or job.is_local
+                )
         yield "database_up", readings.database_is_up
-        yield "crawler_stalled", bool(overview.stalls) if overview.jobs else None
+        if readings.has_stored_state:
+            yield "crawler_stalled", any(each.job.stall for each in health.values())
         yield "settings_conflict", readings.has_settings_conflict
         yield "cooldowns_active", readings.queue.cooldowns
         yield "hosts_down", readings.queue.hosts_down
         yield from (("urls", count, state) for state, count in readings.queue.urls.items())
-        if overview.held:
-            yield from (("urls_held", count, why) for why, count in by_reason(overview.held.held).items())
+        if readings.queue.held is not None:
+            yield from (("urls_held", count, why) for why, count in by_reason(readings.queue.held).items())
 
-    def _job_samples(self, job: Job, readings: Readings, now: datetime, *, is_waiting: bool) -> Iterator[Sample]:
-        name, running, holder = job.name, self._own_runs.running, readings.overview.running.get(job.name)
+    def _job_samples(self, job: Job, health: JobHealth, now: datetime, *, is_known: bool) -> Iterator[Sample]:
+        name, running = job.name, self._own_runs.running
+        yield "job_failing", health.trouble == "failing", name
         yield "job_next_run_timestamp_seconds", job.schedule.next_after(now), name
-        yield "job_running", name in running or (holder is not None and holder.instance != instance_name()), name
-        if isinstance(job, DatabaseJob):
+        yield "job_running", name in running or health.job.running_on not in (None, instance_name()), name
+        if not job.is_local:
             yield from (("job_throttled", running.get(name) == why, name, why) for why in get_args(Throttled))
-        if state := self._state_of(job, readings, now):
-            yield "job_last_success_timestamp_seconds", state.last_success_at, name
-            yield "job_paused", state.is_paused(now), name
-            takes_its_time = job.is_command and (name in running or holder is not None)  # such as the crawl itself
-            overdue = 0 if takes_its_time or is_waiting else state.overdue(job.schedule, now).total_seconds()
-            yield "job_overdue_seconds", overdue, name
-
-    def _state_of(self, job: Job, readings: Readings, now: datetime) -> JobState | None:
-        stored, here = readings.overview.jobs.get(job.name), self._own_runs.succeeded.get(job.name)
-        if isinstance(job, DatabaseJob):  # our own success may be newer than the last reading
-            return stored and replace(
-                stored, last_success_at=max(filter(None, (here, stored.last_success_at)), default=None)
-            )
-        # A command is local: another host's success must not hide this one's failures.
-        stored, since = stored or JobState(), readings.scheduled_since.get(job.name, now)
-        known_before = stored.last_success_at if stored.last_success_at and stored.last_success_at < since else None
-        return replace(stored, scheduled_since=since, last_success_at=here or known_before)
+        if is_known:
+            yield "job_last_success_timestamp_seconds", health.job.last_success_at, name
+            yield "job_paused", health.job.is_paused(now), name
+            yield "job_overdue_seconds", health.overdue.total_seconds(), name

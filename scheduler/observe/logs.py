@@ -16,7 +16,7 @@ import structlog
 from structlog.typing import EventDict
 
 from config.times import format_instant
-from jobs.result import Counts, RunResult
+from jobs.result import Counts, Run
 from jobs.run.listener import Listener
 from scheduler.observe.log_writer import LogWriter
 
@@ -140,7 +140,7 @@ class RunLog(Listener):
     def skipped(self, job: str) -> None:
         log.warning("run skipped", job=job, reason="it is still running")
 
-    def finished(self, result: RunResult, added: Counts) -> None:
+    def finished(self, result: Run, added: Counts) -> None:
         details = {
             **{f"held_{reason}": count for reason, count in result.counts.held.items()},
             "urls_unparsed": result.counts.urls_unparsed,

@@ -1,6 +1,8 @@
 """Counts the queue's URLs and hosts in the background, for the gauges."""
 
 import time
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import structlog
@@ -9,6 +11,9 @@ from config.errors import RecrawlError
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.queue.ledger.host_states import count_down
+from jobs.queue.reset import ResetJob
+from jobs.state.runs import last_complete_run
+from jobs.state.snapshot import Snapshot
 
 log = structlog.get_logger()
 
@@ -30,6 +35,7 @@ class QueueCounts:
     urls: dict[str, int] = field(default_factory=dict)  # by state
     cooldowns: int | None = None
     hosts_down: int | None = None
+    held: Mapping[str, int] | None = None  # by reason, at the last reset that looked at every skipped URL
 
 
 class QueueCounter:
@@ -37,6 +43,7 @@ class QueueCounter:
         self._assembly = assembly
         self.counts = QueueCounts(hosts_down=None if assembly.settings.tracks_retries else 0)
         self._may_count_at = float("-inf")
+        self._resets_seen: int | None = None
 
     def count(self) -> float:
         """A task. However often it is woken, it takes at most its share of the database's time."""
@@ -60,3 +67,12 @@ class QueueCounter:
             return min(pause, max(_AGAIN_AFTER_A_FAILURE, (time.monotonic() - started) / _SHARE))
         self._may_count_at = next_count_at(self._may_count_at, started=started, took=time.monotonic() - started)
         return pause
+
+    def note(self, snapshot: Snapshot) -> None:
+        """Read the held counts again if a reset has ended since the last snapshot, on whichever daemon."""
+        resets = snapshot.ours[ResetJob.name].tries.total()
+        if resets != self._resets_seen:
+            state = self._assembly.store.for_writing()
+            with suppress(RecrawlError), state.database.connect() as conn:
+                last = last_complete_run(state, conn, ResetJob.name)
+                self.counts.held, self._resets_seen = last.counts.held if last else None, resets

@@ -2,13 +2,10 @@
 
 import signal
 from datetime import UTC, datetime, timedelta
-from threading import Event
 
 import pytest
 
 from config.times import EPOCH
-from jobs.run.listener import Listener
-from jobs.state.job_states import register
 from tests.conftest import every_database, only
 from tests.support.servers import wait_for
 
@@ -86,16 +83,18 @@ def test_a_statement_that_cannot_be_rolled_back_is_not_tried_again(crawl, tmp_pa
     crawl.sql(
         "CREATE TABLE t (id INT PRIMARY KEY, n INT CHECK (n < 9)) ENGINE=MyISAM", "INSERT INTO t VALUES (1, 0), (2, 8)"
     )
-    (tmp_path / "jobs.sql").write_text("-- name: add\n-- schedule: @every 10000d\nUPDATE t SET n = n + 1")
+    (tmp_path / "jobs.sql").write_text(
+        "-- name: add\n-- schedule: @every 10000d\n-- catch-up: on\nUPDATE t SET n = n + 1"
+    )
     crawl.settings |= {"sql_jobs": tmp_path / "jobs.sql", "reset_schedule": "off"}
     with crawl.queue() as queue:
-        register(queue.state, "add", queue.job("add").schedule, EPOCH)
+        queue.install_at(EPOCH, "add")
     daemon = crawl.start("serve")
     wait_for(lambda: daemon.runs("failure", "add"))
     assert daemon.stop() == 0 and "may stay done" in daemon.err
     crawl.sql("UPDATE recrawl_runs SET retry_at = 0")
     with crawl.queue() as queue:
-        assert queue.runner(Listener(), Event()).run_due(queue.job("add"), EPOCH) is None
+        assert queue.run_due("add") is None
     assert crawl.sql("SELECT n FROM t ORDER BY id") == [(1,), (8,)]
 
 

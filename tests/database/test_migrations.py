@@ -34,6 +34,9 @@ def test_the_migrations_give_the_tables_that_the_code_uses(crawl):
         migrate.VERSION_TABLE,
         "recrawl_attempts",
         "recrawl_hosts",
+        "recrawl_jobs",
+        "recrawl_definitions",
+        "recrawl_owed_runs",
         "recrawl_run_details",
     }
     files = sorted(Path(migrate.__file__).with_name("versions").glob("*.py"))

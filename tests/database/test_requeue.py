@@ -1,13 +1,10 @@
 """Releasing a host's URLs when its cooldown ends: through an index, or gathered with other hosts."""
 
 from datetime import UTC, datetime, timedelta
-from threading import Event
 from unittest.mock import patch
 
 from jobs.queue.tables import host_index
 from jobs.queue.tables.hosts import Host, HostList
-from jobs.run.listener import Listener
-from jobs.state.job_states import register
 from tests.conftest import on_servers, only
 
 START = datetime(2027, 1, 1, tzinfo=UTC)
@@ -72,10 +69,10 @@ def test_ended_cooldowns_are_gathered_so_that_requeueing_takes_a_tenth_of_the_ti
     crawl.cool(*((f"{name}.example", START + timedelta(minutes=minute)) for minute, name in enumerate("abc", 1)))
     with crawl.queue() as queue:
         job = queue.job("cooldown")
-        since = register(queue.state, job.name, job.schedule, START)
+        queue.install_at(START, job.name)
 
         def released_after(minute):
-            assert not queue.runner(Listener(), Event(), lambda: START + timedelta(minutes=minute)).run_due(job, since)
+            assert queue.run_due(job.name, START + timedelta(minutes=minute)).state == "success"
             return len(released_hosts(crawl))
 
         assert released_after(1) == 1

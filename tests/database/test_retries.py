@@ -184,6 +184,6 @@ def test_the_real_jobs_follow_the_model(crawl, monkeypatch, kept_bytes):
             assert crawl.statuses() == list(model.status.values())
             assert counts.held + Counter(released=counts.rows_affected) == expected
         with queue.database.connect() as conn:
-            runs = [run.result for run in newest_runs(queue.state, conn, job=None, limit=len(rounds))]
+            runs = newest_runs(queue.state, conn, job=None, limit=len(rounds))
     for run in runs:
         assert Counter(vars(run.outcomes)) == model.outcomes[(run.started_at - START) // timedelta(hours=1)]

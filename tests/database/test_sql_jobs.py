@@ -182,14 +182,13 @@ def test_an_edited_statement_is_not_resumed(crawl, tmp_path):
 
     owe_one_run(crawl, tmp_path, job="UPDATE t SET n = n + 10")
     daemon = crawl.start("serve")
-    daemon.wait_log("run not resumed")
+    daemon.wait_log("Its SQL was edited")
     daemon.stop()
     assert counters(crawl) == half_done
 
-    owe_one_run(crawl, tmp_path, job="-- back to the text that the run began with\nUPDATE t SET n = n + 1")
-    daemon = crawl.start("serve")
-    wait_for(lambda: daemon.runs(job="job"))
-    assert counters(crawl) == {1: 10}
+    write_jobs(crawl, tmp_path, job="-- back to the text that the run began with\nUPDATE t SET n = n + 1")
+    crawl.cli("run", "job")  # It finishes that run, and then makes one of its own.
+    assert counters(crawl) == {2: 10}
 
 
 @on_servers

@@ -1,15 +1,12 @@
 """Scripts as people paste them: procedures, transactions, session state, time limits and crashes."""
 
 import signal
-import threading
 import time
 import tracemalloc
 
 import pytest
 
-from config.times import EPOCH, utc_now
 from jobs.errors import MappingError
-from jobs.run.listener import Listener
 from tests.conftest import every_database, first_install, on_servers, only
 from tests.support.crawl import RARELY, run_on
 from tests.support.proxy import Proxy
@@ -35,7 +32,7 @@ def steps_of(run):
 
 def look(queue, job="job"):
     """What a daemon does when the job is woken."""
-    return queue.runner(Listener(), threading.Event(), utc_now).run_due(queue.job(job), EPOCH)
+    return queue.run_due(job)
 
 
 def test_history_shows_each_step_and_which_one_failed(crawl, tmp_path):
@@ -86,15 +83,17 @@ def test_kill_9_in_any_step_repeats_none(crawl, tmp_path):
         time.sleep(0.15)
         daemon.kill()
 
-    write_jobs(crawl, tmp_path, RARELY, **{name: ";\n".join(statements) for name, statements in jobs.items()})
+    write_jobs(crawl, tmp_path, RARELY, **{name: "-- catch-up: on\n" + ";\n".join(sql) for name, sql in jobs.items()})
     daemon = crawl.start("serve")
     wait_for(lambda: crawl.value("SELECT COUNT(*) FROM recrawl_runs WHERE status IN ('success', 'failure')") == 6, 90)
     runs = {run["job"]: run for run in crawl.history()}
     for name, (has_session, step) in zip(jobs, kills, strict=True):
         done, error = [step for (step,) in crawl.sql(f"SELECT step FROM {name} ORDER BY step")], runs[name]["error"]
         if has_session or step == 4:
-            assert error["code"] == "in_doubt" and f"Step {step + 1} (line {step + 3}) is in doubt" in error["message"]
+            assert error["code"] == "in_doubt" and f"Step {step + 1} (line {step + 4}) is in doubt" in error["message"]
             assert len(done) == len(set(done)) and max(done, default=0) <= step
+        elif step:
+            assert (error["code"], done) == ("not_resumed", [each for each in (0, 2) if each < step])
         else:
             assert (error, done) == (None, [0, 2, 5])
 
@@ -167,7 +166,7 @@ def test_functions_and_procedures_run_and_count_as_using_every_table(crawl, tmp_
     )
     with crawl.queue() as queue:
         assert run_on(queue, "any").error is None and counters(crawl) == {3: 3}
-        assert [queue.job(name).footprint().uses for name in ("any", "named", "slip")] == [{"*"}, {"t"}, {"*"}]
+        assert [queue.job(name).footprint().tables for name in ("any", "named", "slip")] == [{"*"}, {"t"}, {"*"}]
 
 
 @only("postgres")

@@ -33,7 +33,7 @@ def count_lines(path):
 
 
 @every_database
-def test_each_success_is_followed_once_even_if_no_daemon_was_there(crawl, crontab, tmp_path):
+def test_successes_while_no_daemon_was_there_are_followed_once(crawl, crontab, tmp_path):
     crontab("# name: crawl", "@after reset echo x >> crawled", "# name: last", "@after count echo x >> ended")
     (tmp_path / "jobs.sql").write_text(
         "-- name: count\n-- schedule: @after crawl\nUPDATE urls SET releases = releases + 1"
@@ -45,10 +45,9 @@ def test_each_success_is_followed_once_even_if_no_daemon_was_there(crawl, cronta
     for _ in range(3):
         crawl.run()
     daemons = [crawl.start("serve") for _ in range(2)]
-    wait_for(lambda: count_lines(tmp_path / "ended") == 3)
+    wait_for(lambda: count_lines(tmp_path / "ended"))
     assert [daemon.stop() for daemon in daemons] == [0, 0]
-    assert (count_lines(tmp_path / "crawled"), crawl.value("SELECT releases FROM urls")) == (3, 3)
-    assert crawl.value("SELECT COUNT(*) FROM recrawl_owed_runs") == 0
+    assert (count_lines(tmp_path / "crawled"), crawl.value("SELECT releases FROM urls")) == (1, 1)
 
 
 @only("sqlite")
@@ -103,7 +102,7 @@ def test_a_missed_time_is_made_up_only_if_asked(crawl, crontab, tmp_path, option
     first = crawl.start("serve")
     first.wait_log("database ready")
     assert first.stop() == 0
-    crawl.sql("UPDATE recrawl_jobs SET scheduled_since = 0 WHERE job = 'backup'")
+    crawl.sql("UPDATE recrawl_job_states SET scheduled_since = 0 WHERE job = 'backup'")
     crawl.start("serve").wait_log(f"job=backup status={status}")
     assert (tmp_path / "done").exists() == (status == "success")
 

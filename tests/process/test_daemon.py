@@ -119,11 +119,11 @@ def test_a_clock_step_loses_no_run_and_repeats_none(crawl, tmp_path, systemd):
     assert systemd.recv(99) == b"READY=1"
     daemon.wait_log("database ready")
     step_and_be_seen(to_four + timedelta(hours=2))
-    wait_for(lambda: daemon.runs() and daemon.runs(job="early"))
+    wait_for(lambda: daemon.runs() and daemon.runs("interrupted", "early"))
     step_and_be_seen(to_four)
     step_and_be_seen(to_four + timedelta(hours=2))  # past both times once more
     step_and_be_seen(to_four + timedelta(days=3, hours=2))
-    wait_for(lambda: daemon.runs() >= 2 and daemon.runs(job="early") >= 2)
+    wait_for(lambda: daemon.runs() >= 2 and daemon.runs("interrupted", "early") >= 2)
     assert daemon.stop() == 0 and len(crawl.history()) == 4
     times = [datetime.fromisoformat(run["scheduled_at"]) for run in crawl.history() if run["job"] == "reset"]
     assert [time.hour for time in times] == [5, 5] and times[0] - times[1] == timedelta(days=3)

@@ -146,4 +146,4 @@ def test_sigterm_does_not_wait_for_a_silent_database(crawl, proxy):
     crawl.create([-1] * ROWS).owe_one_run()
     daemon = serve_until(crawl, proxy, "go silent", database_timeout="10m", lease_duration="1s")
     assert daemon.stop() == 0 and "did not answer in time" in daemon.err
-    assert crawl.history()[0]["error"]["code"] == "orphaned"
+    assert wait_for(lambda: crawl.history()[0]["error"])["code"] == "orphaned"

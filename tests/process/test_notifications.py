@@ -282,7 +282,7 @@ def test_known_secrets_are_masked_output_stays_text_and_an_edit_closes_the_notic
 @only("postgres", "mysql")
 @pytest.mark.parametrize("change", ["password", "table"])
 @pytest.mark.slow
-def test_a_daemon_that_has_worked_outlasts_a_restart_into_a_refusal(crawl, web, tmp_path, hasty, change):
+def test_a_daemon_with_other_work_outlasts_a_restart_into_a_refusal(crawl, web, tmp_path, hasty, change):
     tables = "ALL TABLES IN SCHEMA public" if crawl.kind == "postgres" else "*"
     crawl.create([-1])
     crawl.settings |= {"database_url": crawl.account(f"SELECT, INSERT, UPDATE, DELETE ON {tables}")}
@@ -294,7 +294,7 @@ def test_a_daemon_that_has_worked_outlasts_a_restart_into_a_refusal(crawl, web, 
     expiry = "VALID UNTIL '2001-01-01'" if crawl.kind == "postgres" else "PASSWORD EXPIRE"
     renewal = "VALID UNTIL 'infinity'" if crawl.kind == "postgres" else "IDENTIFIED BY 's3cret-Pw'"
     crawl.sql(f"ALTER USER {user} {expiry}" if change == "password" else "ALTER TABLE urls RENAME TO gone")
-    crawl.cli("serve", code=2, urls_where="id > 0")  # These settings have never worked.
+    crawl.cli("serve", code=2, crontab=None, notify_url=None)  # It would have nothing to do.
     daemon = crawl.start("serve")
     wait_for(lambda: web.messages and daemon.runs(job="tick"))
     assert web.titles[0].endswith("the database is unavailable" if change == "password" else "job reset is failing")

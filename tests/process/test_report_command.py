@@ -69,12 +69,12 @@ def test_one_of_two_daemons_sends_the_report(crawl):
         daemons = [crawl.start("serve", notify_url=web.url) for _ in range(2)]
         wait_for(
             lambda: (
-                "recrawl_jobs" in crawl.tables()
-                and crawl.sql("SELECT 1 FROM recrawl_jobs WHERE job = 'recrawl-report' AND scheduled_since > 0")
+                "recrawl_job_states" in crawl.tables()
+                and crawl.sql("SELECT 1 FROM recrawl_job_states WHERE job = 'recrawl-report' AND scheduled_since > 0")
             )
         )
         assert [daemon.stop() for daemon in daemons] == [0, 0]
-        crawl.sql("UPDATE recrawl_jobs SET scheduled_since = 0")
+        crawl.sql("UPDATE recrawl_job_states SET scheduled_since = 0")
         daemons = [crawl.start("serve", notify_url=web.url) for _ in range(2)]
         wait_for(lambda: web.messages)
         assert [daemon.stop() for daemon in daemons] == [0, 0]

@@ -1,14 +1,13 @@
 """A scheduled time gets one run: replicas, catching up, pausing and history."""
 
-import threading
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 import pytest
 
 from jobs.run.listener import Listener
+from jobs.run.stop import Stop
 from jobs.state.checkpoint import retry_delay
-from jobs.state.job_states import register
 from tests.conftest import every_database, first_install, only
 from tests.support.crawl import RARELY, fail_again
 from tests.support.servers import wait_for
@@ -19,9 +18,7 @@ DAY_ONE = datetime(2027, 1, 1, 12, tzinfo=UTC)
 def daemon_at(crawl, now, **variables):
     """What a daemon does when it starts at `now`. Returns the scheduled times of all runs so far."""
     with crawl.queue(**variables) as queue:
-        schedule = queue.settings.reset_schedule
-        since = register(queue.state, "reset", schedule, now)
-        queue.runner(Listener(), threading.Event(), lambda: now).run_due(queue.job("reset"), since)
+        queue.run_due("reset", now)
     return [run["scheduled_at"] for run in crawl.history()]
 
 
@@ -115,14 +112,14 @@ def test_pauses_between_tries_grow_to_a_limit():
     assert [retry_delay(tries) for tries in (1, 2, 3, 9, 10, 10**6)] == [1, 2, 4, 256, 300, 300]
 
 
-def test_history_is_bounded_but_keeps_the_proof_of_the_last_scheduled_time(crawl):
+def test_history_is_bounded_and_a_time_that_it_has_dropped_is_not_repeated(crawl):
     crawl.create([-1])
     daemon_at(crawl, DAY_ONE)
     later = DAY_ONE + timedelta(days=1)
     daemon_at(crawl, later)
     for _ in range(4):
         crawl.run(history_limit=2)
-    assert daemon_at(crawl, later) == [None, None, "2027-01-02T05:00:00+00:00"]
+    assert daemon_at(crawl, later) == [None, None]
 
 
 @only("sqlite")
@@ -130,7 +127,7 @@ def test_a_replica_whose_clock_is_behind_finds_its_time_served_in_the_shortest_h
     crawl.create([-1]).settings.update(reset_schedule="@hourly", history_limit=1)
     for hours in (0, 1, 2):
         served = daemon_at(crawl, DAY_ONE + timedelta(hours=hours))
-    assert daemon_at(crawl, DAY_ONE + timedelta(hours=2, seconds=-15)) == served and len(served) == 2
+    assert daemon_at(crawl, DAY_ONE + timedelta(hours=2, seconds=-15)) == served and len(served) == 1
     assert crawl.value("SELECT MAX(id) FROM recrawl_runs") == 2
 
 
@@ -150,8 +147,9 @@ def test_a_replica_that_stalls_before_it_has_the_lease_does_not_run_a_time_that_
     served = daemon_at(crawl, after_it)
     readings = iter([before_the_stall])
     with crawl.queue() as queue:
-        runner = queue.runner(Listener(), threading.Event(), lambda: next(readings, after_it))
-        runner.run_due(queue.job("reset"), since=DAY_ONE)
+        runner = queue.runner(Listener(), Stop(), lambda: next(readings, after_it))
+        runner.line.set_jobs(queue.jobs)
+        runner.run_due(queue.job("reset"))
     assert [run["scheduled_at"] for run in crawl.history()] == served == ["2027-01-01T14:00:00+00:00"]
 
 

@@ -30,6 +30,8 @@ VARYING_BETWEEN_COPIES = {
     "version",
     "sql",
     "released_at",
+    "median_seconds",
+    "p90_seconds",
 }
 
 
@@ -164,8 +166,7 @@ def test_what_the_first_release_stored_opens_whole(crawl):
     assert crawl.statuses().count(-1) == 4 and crawl.statuses()[passed - 1] == -1
 
 
-def kill_each_step_of_a_migration(crawl):
-    steps = [rb"CREATE TABLE[^(]*host_states", rb"DELETE FROM \S*run_details", rb"DELETE FROM \S*recrawl_hosts"]
+def kill_each_step_of_a_migration(crawl, *steps):
     for step in [*steps, rb"UPDATE \S*recrawl_schema_version"]:
         with Proxy(crawl.server.port) as proxy:
             proxy.trap(lambda: migration.signal(signal.SIGKILL), at=step)  # noqa: B023
@@ -174,13 +175,15 @@ def kill_each_step_of_a_migration(crawl):
 
 
 @every_database
-def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
+def test_what_the_second_release_stored_opens_whole(crawl, tmp_path):
     """It has attempts, a host that is down, open releases, a notice, and an SQL job that was stopped halfway."""
+    old = launcher_of(released.SECOND)
     urls = [f"https://{host}.example/{number}" for host in ("down", "up") for number in range(8)]
     crawl.create([(url, -1) for url in urls])
     create_counters(crawl, 20000)
     # The release ran this statement in batches. Today it would run whole, but the rest must not count a row twice.
-    write_jobs(crawl, tmp_path, RARELY, bump="UPDATE t SET n = n + 1 WHERE id > (SELECT MIN(id) - 1 FROM urls)")
+    bump = "UPDATE t SET n = n + 1 WHERE id > (SELECT MIN(id) - 1 FROM urls)"
+    write_jobs(crawl, tmp_path, RARELY, bump=bump)
     (tmp_path / "crontab").write_text("# name: broken\n@every 1s false")
     crawl.settings |= {"reset_schedule": RARELY, "retry_probe": "1h", "retry_backoff": "1d"}
     if crawl.server:
@@ -191,7 +194,7 @@ def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
     crawl.cli("run", "reset", launcher=old)
     with WebServer() as hook:
         crawl.cli("pause", "bump", launcher=old)
-        hasty = released.LATEST.launcher("from scheduler.notify import rules; rules.GRACE /= 60")
+        hasty = released.SECOND.launcher("from scheduler.notify import rules; rules.GRACE /= 60")
         first = crawl.start("serve", launcher=hasty, crontab=tmp_path / "crontab", notify_url=hook.url)
         wait_for(lambda: hook.messages)
         assert first.stop() == 0
@@ -207,17 +210,73 @@ def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
     assert [host["state"] for host in reports[1]["hosts"]] == ["down", "up"]
 
     if crawl.server:
-        kill_each_step_of_a_migration(crawl)
+        steps = [rb"CREATE TABLE[^(]*host_states", rb"DELETE FROM \S*run_details", rb"DELETE FROM \S*recrawl_hosts"]
+        kill_each_step_of_a_migration(crawl, *steps)
     crawl.cli("migrate")
     for command, report in zip(commands, reports, strict=True):
         assert_kept(report, crawl.report(*command), VARYING if "--dry-run" in command else set(), command[0])
     assert stored(crawl)["recrawl_notices"] == before["recrawl_notices"]
+    write_jobs(crawl, tmp_path, RARELY, bump=f"-- catch-up: on\n{bump}")  # Its time was years ago.
     daemon = crawl.start("serve")
     wait_for(lambda: daemon.runs(job="bump"))
     assert counters(crawl) == {1: 20000}
     assert [(run["status"], run["rows_affected"]) for run in crawl.history() if run["job"] == "bump"] == [
         ("success", 20000)
     ]
+
+
+@every_database
+def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
+    """It has a parked URL, a pause, runs that `@after` owes, and an SQL job that was stopped halfway."""
+    crawl.create([(PARKED, -1)])
+    create_counters(crawl, 20000)
+    write_jobs(crawl, tmp_path, RARELY, bump="-- catch-up: on\n-- batches: on\nUPDATE t SET n = n + 1")
+    (tmp_path / "crontab").write_text(f"# name: follow\n@after reset echo x >> {tmp_path}/followed")
+    crawl.settings |= {"reset_schedule": RARELY, "retry_max_attempts": 1, "crontab": tmp_path / "crontab"}
+    if crawl.server:
+        crawl.settings["database_url"] = crawl.account(*DOCUMENTED_GRANTS[crawl.family], "SELECT, UPDATE ON t")
+
+    first = crawl.start("serve", launcher=old, throttle_idle="95%")
+    first.wait_log("database ready")
+    crawl.sql("UPDATE recrawl_jobs SET scheduled_since = 0 WHERE job = 'bump'")
+    assert "of an earlier release, is using them" in crawl.cli("migrate", code=75).err
+    assert first.stop() == 0
+    slowed = crawl.start("serve", launcher=old, throttle_idle="95%")
+    wait_for(lambda: 1 in counters(crawl), 120)
+    assert slowed.stop() == 0
+    for _ in range(2):
+        crawl.cli("run", "reset", launcher=old)
+        crawl.sql("UPDATE urls SET visited = -1")
+    crawl.cli("pause", "reset", launcher=old)
+    assert len(stored(crawl)["recrawl_owed_runs"]) == 2
+    assert set(counters(crawl)) == {0, 1}
+
+    commands = [("history",), ("urls",), ("report",)]
+    reports = [crawl.report(*command, launcher=old) for command in commands]
+    if crawl.server:
+        kill_each_step_of_a_migration(crawl, rb"INSERT INTO \S*job_states", rb"DELETE FROM \S*owed_runs")
+    crawl.cli("migrate")
+    for command, report in zip(commands, reports, strict=True):
+        assert_kept(report, crawl.report(*command), path=command[0])
+
+    daemon = crawl.start("serve")
+    wait_for(lambda: daemon.runs(job="bump") and daemon.runs(job="follow"))
+    assert counters(crawl) == {1: 20000}
+    assert (tmp_path / "followed").read_text() == "x\n"
+    assert crawl.report("status")["jobs"]["reset"]["paused"]
+    assert crawl.report("run", "reset")["held"]["parked"] == 1
+
+
+@only("sqlite")
+def test_a_position_that_the_second_release_left_among_newer_tables_opens(crawl, old, tmp_path):
+    create_counters(crawl, 20000)
+    write_jobs(crawl, tmp_path, bump="UPDATE t SET n = n + 1")
+    slowed = crawl.start("run", "bump", launcher=old, throttle_idle="95%")
+    wait_for(lambda: 1 in counters(crawl), 120)
+    slowed.stop()
+    crawl.sql("UPDATE recrawl_runs SET position = '[' || substr(position, 4)")  # It knew no steps.
+    crawl.cli("run", "bump")
+    assert counters(crawl) == {2: 20000}
 
 
 # The release's interface
@@ -254,6 +313,7 @@ SETTINGS = {
     "urls_set": "site = lower(site)",
     "retry_probe": "1h,2h",
     "retry_track": "true",
+    "retry_stalled_after": "9d",
     "history_limit": 2,
     "retry_backoff": "1d,2d",
     "retry_max_attempts": 2,
@@ -308,6 +368,8 @@ SESSION = (
     (0, "status"),
     (1, "status --check"),
     (0, "hosts"),
+    (0, "report"),
+    (0, "explain a.example"),
     (0, "urls --limit 3"),
     (0, "run tidy --dry-run"),
     (0, "run tidy"),
@@ -350,7 +412,7 @@ def copies(tmp_path, old):
 
 
 def test_every_command_and_flag_is_still_there(interface):
-    assert len(interface["commands"]) == 22
+    assert len(interface["commands"]) == 23
     for path, flags in interface["commands"]:
         process = Process(*path, "-h").wait()
         assert process.code == 0 and set(flags) <= set(re.findall(r"--?[a-z-]+", process.out)), path
@@ -409,7 +471,9 @@ def test_every_variable_is_still_read(copies, interface, tmp_path):
     for name, text in (receivers | {"env": ""}).items():
         (tmp_path / name).write_text(text)
     ways = (
-        {"database_url": bare_url, "database_password": password, "throttle_replica_url": url, **receivers},
+        {"database_url": bare_url, "database_password": password, "throttle_replica_url": url, **receivers}
+        | {"retry": "auto", "retry_rules": tmp_path / "env", "report_schedule": "@weekly"}
+        | {"urls_error_column": "state", "urls_url_sql": "address", "urls_url_column": None},
         {"database_url": None, "database_url_file": tmp_path / "url", "database_password_file": tmp_path / "password"}
         | {f"{name}_file": tmp_path / name for name in (*receivers, "env")},
     )
@@ -430,7 +494,7 @@ def test_every_route_and_metric_series_is_still_there(copies):
     def series(daemon):
         return {
             (family.type, sample.name, *sorted(sample.labels.items()))
-            if sample.name != "recrawl_build_info"
+            if not sample.name.endswith("_info")
             else (family.type, sample.name, *sorted(sample.labels))
             for family in text_string_to_metric_families(daemon.get("/metrics")[1])
             for sample in family.samples

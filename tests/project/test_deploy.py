@@ -53,7 +53,7 @@ def test_an_installed_copy_runs_the_reset(crawl, tmp_path, source):
 
 def test_the_template_differs_from_the_unit_only_in_names():
     unit, template = (set((DEPLOY / name).read_text().splitlines()) for name in ("recrawl.service", "recrawl@.service"))
-    assert {line.partition("=")[0] for line in unit - template} == {"Description", "LoadCredential", "StateDirectory"}
+    assert {line.partition("=")[0] for line in unit - template} == {"Description", "LoadCredential"}
 
 
 def test_the_dashboard_shows_no_old_reading_as_the_present_one():

@@ -5,6 +5,7 @@ import re
 import yaml
 
 from config.settings import AUTO_RETRY, Settings, variable
+from jobs import errors
 from scheduler.cli.app import recrawl
 from tests.conftest import only
 from tests.support.processes import ROOT
@@ -81,7 +82,8 @@ def test_every_error_code_is_explained():
         path.read_text() for package in ("config", "jobs", "scheduler") for path in (ROOT / package).rglob("*.py")
     )
     # `error` is the code of the base class, which is never raised itself.
-    codes = set(re.findall(r'(?:\bcode = |Failure\(\s*)"(\w+)"', source)) - {"error"}
+    codes = set(re.findall(r'(?:\bcode = |Failure\(\s*|return cls\()"(\w+)"', source)) - {"error"}
+    codes |= {errors.TOO_LATE, errors.OUT_OF_TURN, errors.ORPHANED, errors.ROWS_LOCKED}
     first_cells = re.findall(r"^\| (`.*?) \|", page("troubleshooting").partition("## Error codes")[2], re.MULTILINE)
     assert set(re.findall(r"\w+", " ".join(first_cells))) == codes
 

@@ -12,8 +12,9 @@ from config.loading import load
 from config.times import EPOCH
 from jobs.assembly import Assembly
 from jobs.catalog import BUILT_IN_NAMES, all_jobs, find_job
+from jobs.run.announce import announce
 from jobs.run.listener import Listener
-from jobs.state.job_states import register
+from jobs.run.stop import Stop
 from jobs.state.migrate import migration_sql
 from tests.support.processes import Process, environment
 from tests.support.servers import wait_for
@@ -47,6 +48,16 @@ class Queue(Assembly):
 
     def job(self, name):
         return find_job(self.jobs, name)
+
+    def install_at(self, time, *names):
+        """As if a daemon had first had these jobs at that time."""
+        announce(self.state, [self.job(name) for name in names], since=time, now=time)
+
+    def run_due(self, name, now=None):
+        """What a daemon that starts now does with that job."""
+        runner = self.runner(Listener(), Stop(), lambda: now or datetime.now(UTC))
+        runner.line.set_jobs(self.jobs)
+        return runner.run_due(self.job(name))
 
 
 class Crawl:
@@ -188,7 +199,7 @@ class Crawl:
         """As if a daemon had been installed long ago, and was down at the last scheduled time."""
         self.settings |= {"reset_schedule": RARELY, f"{job}_schedule": RARELY}
         with self.queue() as queue:
-            register(queue.state, job, queue.settings.reset_schedule, EPOCH)
+            queue.install_at(EPOCH, job)
 
     def hold_back_the_next_try(self):
         """A daemon soon tries a failed run again, and a command that met that try would find the job running."""
@@ -248,9 +259,7 @@ class Crawl:
 
 
 def run_on(queue, job, at=None, listener=None):
-    return queue.runner(listener or Listener(), threading.Event(), lambda: at or datetime.now(UTC)).run_now(
-        queue.job(job)
-    )
+    return queue.runner(listener or Listener(), Stop(), lambda: at or datetime.now(UTC)).run_now(queue.job(job))
 
 
 def fail_again(conn):
@@ -271,7 +280,7 @@ class OnBatch(Listener):
             action()
 
 
-class NoRest(threading.Event):
+class NoRest(Stop):
     """On SQLite a job rests between batches, so that the crawler can write. Here the two take turns anyway."""
 
     def wait(self, timeout=None):

@@ -1,8 +1,8 @@
 """The simulation's queue, with the real reset on SQLite in the place of the rules alone."""
 
 from benchmarks.memory_queue import MemoryQueue
+from config.times import from_ms
 from jobs.run.listener import Listener
-from jobs.state.tables import from_ms
 from tests.support.crawl import NoRest
 
 

@@ -1,7 +1,6 @@
 """A file of SQL jobs for a test's database, and a table for them to work on."""
 
 from config.times import EPOCH
-from jobs.state.job_states import register
 from tests.support.crawl import RARELY
 
 
@@ -16,10 +15,9 @@ def write_jobs(crawl, folder, schedule="off", **statements):
 
 def owe_one_run(crawl, folder, **statements):
     """As if a daemon had been installed long ago, and was down at each job's last scheduled time."""
-    write_jobs(crawl, folder, RARELY, **statements)
+    write_jobs(crawl, folder, RARELY, **{name: f"-- catch-up: on\n{sql}" for name, sql in statements.items()})
     with crawl.queue() as queue:
-        for name in statements:
-            register(queue.state, name, queue.job(name).schedule, EPOCH)
+        queue.install_at(EPOCH, *statements)
 
 
 def create_counters(crawl, rows, table="t"):

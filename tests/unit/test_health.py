@@ -6,21 +6,24 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from config.loading import load
+from jobs.admin.status import Status
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
-from jobs.result import Failure, RunResult
-from jobs.run.health import find_problems
-from jobs.run.overview import Overview
+from jobs.result import Failure, Run
+from jobs.run.health import health_of_jobs
 from jobs.run.settings_drift import conflicts, differences
-from jobs.state.job_states import JobState
+from jobs.state.daemons import DaemonRecord
 from jobs.state.leases import Holder
 from jobs.state.notices import Notice
+from jobs.state.snapshot import Snapshot, Times
+from scheduler.daemon import reporting
 from scheduler.notify.rules import due, first_seen, grace_begins
-from scheduler.notify.situation import DATABASE, AllClear, Trouble
+from scheduler.notify.situation import DATABASE, AllClear, Situation, Trouble, assess
+from scheduler.observe import gauges
+from scheduler.observe.own_runs import OwnRuns
 from tests.support.processes import environment
 
 FIVE = datetime(2027, 1, 5, 5, tzinfo=UTC)
-YESTERDAY = JobState(scheduled_since=FIVE - timedelta(days=9), last_success_at=FIVE - timedelta(hours=23))
 
 
 def at(**span):
@@ -31,42 +34,64 @@ def config(**variables):
     return load(environment({"database_url": "sqlite:///unused.db"} | variables))
 
 
-@pytest.fixture
-def kinds(tmp_path):
-    (tmp_path / "crontab").write_text("# name: crawl\n0 5 * * * true\n")
-    loaded = config(crontab=tmp_path / "crontab", cooldown_enabled="true")
-    jobs = all_jobs(loaded, Assembly(loaded.settings))
-    return lambda now, here=None, **overview: {
-        problem.job: problem.kind for problem in find_problems(jobs, Overview(**overview), now, here)
-    }
-
-
-def failure(job):
+def ended(state):
     error = Failure("database", "It broke.")
-    return RunResult(
-        job=job, status="failure", scheduled_at=FIVE, started_at=FIVE, finished_at=at(seconds=9), error=error
-    )
+    return Run(job="", state=state, scheduled_at=FIVE, started_at=FIVE, finished_at=at(seconds=9), error=error)
 
 
-def test_a_job_is_overdue_after_a_minute_or_after_an_hour_of_work(kinds):
-    jobs = {"reset": YESTERDAY, "crawl": YESTERDAY, "cooldown": JobState(last_success_at=at(seconds=-1))}
-    both, running = {"reset": "overdue", "cooldown": "overdue"}, {"reset": Holder("a", "reset", 9)}
-    assert kinds(at(seconds=59), jobs=jobs) == kinds(at(minutes=59), jobs=jobs, running=running) == {}
-    assert kinds(at(seconds=61), jobs=jobs) == kinds(at(minutes=61), jobs=jobs, running=running) == both
+def running(job):
+    return {"served_until": FIVE, "begun": Times(FIVE, FIVE), "holder": Holder("lease", "here", job, 9)}
 
 
-def test_a_failure_stands_until_a_success_or_a_pause(kinds):
-    verdicts, now = {"reset": failure("reset")}, at(seconds=30)
-    assert kinds(now, jobs={"reset": YESTERDAY}, verdicts=verdicts) == kinds(now, verdicts) == {"reset": "failing"}
-    assert kinds(now, jobs={"reset": replace(YESTERDAY, paused_until=at(hours=1))}, verdicts=verdicts) == {}
-    # Another replica served that time before we had given up on it.
-    assert kinds(now, verdicts, jobs={"reset": JobState(last_success_at=at(seconds=1))}) == {}
+WAITING = {"served_until": FIVE, "waiting": Times(FIVE, FIVE)}
+STATES = {
+    "before its time": ("reset", {}, at(seconds=-1), None),
+    "just due": ("reset", WAITING, at(seconds=59), None),
+    "not started": ("reset", WAITING, at(seconds=61), "overdue"),
+    "running": ("reset", running("reset"), at(minutes=59), None),
+    "running for long": ("reset", running("reset"), at(minutes=61), "overdue"),
+    "succeeded": ("reset", {"served_until": FIVE, "last_success_at": at(seconds=5)}, at(hours=9), None),
+    "stalled": ("reset", {"served_until": FIVE, "last_success_at": FIVE, "stall": "Why."}, at(hours=9), "stalled"),
+    "paused after a failure": ("reset", {"failure": ended("failure"), "paused_until": at(days=1)}, at(hours=9), None),
+    "a command at work": ("backup", running("backup"), at(minutes=59), None),
+    "a command that hangs": ("backup", running("backup"), at(minutes=61), "failing"),
+    "a command missed in downtime": ("crawl", {}, at(hours=9), "overdue"),
+    **{
+        state: ("backup", {"served_until": FIVE, "failure": ended(state)}, at(seconds=30), "failing")
+        for state in ("failure", "partial", "missed", "left_out", "cut_off")
+    },
+}
 
 
-def test_a_commands_failure_is_cured_by_a_manual_run_but_not_by_another_host(kinds):
-    here, success = {"crawl": failure("crawl")}, RunResult(job="crawl", status="success", started_at=at(minutes=1))
-    assert kinds(at(minutes=2), here, verdicts={"crawl": success}) == {}
-    assert kinds(at(minutes=2), here, verdicts={"crawl": replace(success, scheduled_at=FIVE)}) == {"crawl": "failing"}
+@pytest.mark.parametrize(("name", "stored", "now", "trouble"), STATES.values(), ids=STATES)
+def test_status_the_gauges_the_messages_and_the_heartbeat_agree(tmp_path, monkeypatch, name, stored, now, trouble):
+    (tmp_path / "crontab").write_text("# name: crawl\n0 5 * * * true\n# name: backup\n# replicas: one\n0 5 * * * true")
+    loaded = config(crontab=tmp_path / "crontab")
+    assembly = Assembly(loaded.settings)
+    [job] = [job for job in all_jobs(loaded, assembly) if job.name == name]
+    yesterday = {"scheduled_since": at(days=-9), "last_success_at": at(hours=-23), "served_until": at(days=-1)}
+    started_at = now if name == "crawl" else at(days=-9)
+    daemon = DaemonRecord(instance="here", version="1", started_at=started_at, seen_at=now, settings={})
+    snapshot = Snapshot([replace(job.new_state(0), **yesterday | stored)], [daemon])
+    situation = Situation(instance="here", snapshot=snapshot, is_shared=True)
+    for module in (gauges, reporting):
+        monkeypatch.setattr(module, "utc_now", lambda: now)
+
+    status = Status(health=health_of_jobs(snapshot, now), daemons=[daemon])
+    assert [problem.kind for problem in status.problems] == ([trouble] if trouble else [])
+    assert status.is_healthy == (not trouble)
+
+    readings = gauges.Readings(jobs=[job], snapshot=snapshot, has_stored_state=True)
+    shown = {
+        each.name: each.samples[0].value for each in gauges.Gauges(lambda: readings, OwnRuns(), queue="").collect()
+    }
+    assert shown["recrawl_job_failing"] == (trouble == "failing")
+    assert (shown["recrawl_job_overdue_seconds"] > 0) == (trouble in ("failing", "overdue"))
+    assert shown["recrawl_crawler_stalled"] == (trouble == "stalled")
+
+    assert getattr(assess(situation, now)[name], "kind", None) == trouble
+    heartbeat = reporting.Reporting(loaded.settings, assembly.store, None, lambda: situation, lambda: True)
+    assert heartbeat.is_all_well() == (not trouble)
 
 
 FAILING = Trouble(kind="failing", message="It broke.", failed_at=FIVE)

@@ -8,15 +8,12 @@ from functools import partial
 
 from config.errors import RecrawlError
 from config.loading import Config
-from config.times import format_duration
-from jobs.admin.check import cooldowns, crontab, database, mapping
+from jobs.admin.check import cooldowns, crontab, database, mapping, order
 from jobs.admin.check.guess import Guess, guess_mapping
 from jobs.assembly import Assembly
-from jobs.catalog import database_jobs
 from jobs.errors import DatabaseError, MappingError
 from jobs.result import Finding
 from jobs.run.job import Job
-from jobs.run.order import MOST_LATENESS
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ def _against_the_database(config: Config, assembly: Assembly, jobs: Sequence[Job
         ("cooldowns", partial(cooldowns.findings, assembly, now)),
         ("throttle", partial(database.throttle_findings, assembly)),
         *((job.name, partial(job.findings, now)) for job in jobs),
-        ("order", partial(_order_findings, jobs)),
+        ("order", partial(order.findings, assembly, jobs, now)),
     ]
     reported: set[str] = set()
     for topic, findings in topics:
@@ -64,20 +61,3 @@ def _against_the_database(config: Config, assembly: Assembly, jobs: Sequence[Job
 
 def _casts_doubt_on_the_mapping(finding: Finding) -> bool:
     return finding.topic == "mapping" and (finding.level == "warning" or isinstance(finding.error, MappingError))
-
-
-def _order_findings(jobs: Sequence[Job]) -> Iterator[Finding]:
-    """Which jobs take turns, and which are not made up when they are late."""
-    scheduled = [job for job in database_jobs(jobs) if not job.schedule.is_off]
-    footprints = {job.name: job.footprint() for job in scheduled}
-    for job in (job for job in scheduled if job.fingerprint):
-        ours = footprints[job.name]
-        sharing = [name for name, theirs in footprints.items() if name != job.name and ours.overlaps(theirs)]
-        sentences = [f"takes turns with {', '.join(sharing)}"] if sharing else []
-        late = f"is left out if it is over {format_duration(MOST_LATENESS)} late"
-        if job.options.catch_up is False:
-            sentences.append(f"{late}, as `catch-up: off` asks")
-        elif job.options.catch_up is None and any(ours.may_remove_rows_of(footprints[name]) for name in sharing):
-            sentences.append(f"{late}, because it may remove rows")
-        if sentences:
-            yield Finding("ok", "order", f"{job.name} {', and '.join(sentences)}.")

@@ -12,18 +12,8 @@ from jobs.db.key import Key, KeyIndex, dump_keys, in_integers, load_keys
 from jobs.queue.ledger.bulk import LARGEST_ID, digest, id_pages, quoter, upsert
 from jobs.queue.policy.decision import Url
 from jobs.queue.tables.url_reader import UrlPage
-from jobs.state.tables import State, declare
-
-ATTEMPTS = declare(
-    "url_states",
-    key_id=sa.BigInteger,
-    key_text=sa.Text,
-    url_crc=sa.BigInteger,  # so that the attempts do not pass to another URL that reuses the key
-    attempts=sa.Integer,
-    released_at=sa.BigInteger,
-    first_released_at=sa.BigInteger,
-)
-
+from jobs.state.schema import ATTEMPTS
+from jobs.state.tables import State
 
 Pasts = list[tuple[int, int]]  # for each row of a page, its attempts and its last release
 _NEVER_RELEASED = (0, 0)

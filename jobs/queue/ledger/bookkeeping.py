@@ -10,6 +10,7 @@ from itertools import groupby, islice
 import sqlalchemy as sa
 import structlog
 
+from config.times import to_ms
 from jobs.db.database import retry_on_lock
 from jobs.db.key import Key, load_keys
 from jobs.queue.ledger.attempts import Attempt, Attempts
@@ -30,8 +31,9 @@ from jobs.result import Outcomes
 from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
 from jobs.state.run_facts import change_facts
-from jobs.state.runs import RUNS, read_run
-from jobs.state.tables import State, to_ms
+from jobs.state.runs import read_runs
+from jobs.state.schema import RUNS
+from jobs.state.tables import State
 from jobs.sweep.throttle import Throttle, Throttles
 
 log = structlog.get_logger()
@@ -203,7 +205,7 @@ class Bookkeeper:
 
 
 def _credit(state: State, conn: sa.Connection, run_id: int, finished: int, failed_again: int) -> None:
-    run = read_run(state, conn, run_id).result
+    [run] = read_runs(state, conn, [run_id])
     finished, failed_again = run.outcomes.finished + finished, run.outcomes.failed_again + failed_again
     pending = run.counts.rows_affected - finished - failed_again
     change_facts(state, conn, run_id, partial(replace, outcomes=Outcomes(finished, failed_again, pending)))

@@ -5,9 +5,9 @@ import json
 import sqlalchemy as sa
 
 from jobs.queue.policy.crawler_pace import CrawlerPace
-from jobs.state.tables import State, declare
+from jobs.state.schema import CRAWLERS
+from jobs.state.tables import State
 
-CRAWLERS = declare("crawlers", pace=sa.Text)
 _VERSION = 1  # of the JSON
 
 

@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 
 from jobs.queue.ledger.outcomes import Observation
 from jobs.state.job_days import DAYS_KEPT, day_number
-from jobs.state.tables import State, declare
+from jobs.state.schema import DAYS
+from jobs.state.tables import State
 
-DAYS = declare("days", day=sa.Integer, totals=sa.Text)
 HOSTS_A_DAY, _OUTAGES_A_DAY = 500, 100  # are kept by name. The day's own counts cover all.
 
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping
 import sqlalchemy as sa
 
 from jobs.queue.ledger.bulk import id_pages
-from jobs.state.tables import State, declare
+from jobs.state.schema import HOST_RELEASES
+from jobs.state.tables import State
 
-HOST_RELEASES = declare("host_releases", id=sa.BigInteger, counts=sa.Text)
 _ROWS_PER_READ = 20
 
 

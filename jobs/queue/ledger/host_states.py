@@ -9,16 +9,9 @@ from jobs.db.dialect import Condition
 from jobs.db.key import in_integers
 from jobs.queue.ledger.bulk import digest, id_pages, quoter, upsert
 from jobs.queue.policy.host_state import UNKNOWN_HOST, HostState, Round, Span, Stamp
-from jobs.state.tables import State, declare
+from jobs.state.schema import HOSTS
+from jobs.state.tables import State
 
-HOSTS = declare(
-    "host_states",
-    host_id=sa.BigInteger,
-    host=sa.Text,
-    state=sa.Text,
-    released_at=sa.BigInteger,  # this column and the next repeat what queries need of the state
-    is_down=sa.Integer,
-)
 _VERSION = 1  # of the JSON. A new meaning for an old field needs a new one, and a migration.
 _ROWS_AT_ONCE = 5000
 

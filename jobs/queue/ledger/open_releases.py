@@ -12,16 +12,9 @@ import sqlalchemy as sa
 
 from jobs.db.key import Key, dump_keys, load_keys
 from jobs.queue.ledger.bulk import id_pages
-from jobs.state.tables import State, declare
+from jobs.state.schema import OPEN_RELEASES
+from jobs.state.tables import State
 
-OPEN_RELEASES = declare(
-    "open_releases",
-    id=sa.BigInteger,
-    run_id=sa.BigInteger,
-    released_at=sa.BigInteger,
-    key_list=sa.Text,
-    host_list=sa.Text,
-)
 _ROWS_PER_READ = 10
 
 

@@ -7,7 +7,7 @@ from config.settings import UrlTableSettings
 from jobs.db.dialect import Column, Condition, explain
 from jobs.db.key import KeyIndex
 from jobs.db.table import Table
-from jobs.errors import DatabaseError, Denied, MappingError
+from jobs.errors import TRANSIENT, DatabaseError, Denied, LoginRefused, MappingError, TooSlow
 from jobs.queue.tables.statuses import Statuses
 from jobs.queue.tables.url_reader import users_url
 from jobs.sweep.change import Change, Update, WriteStatement, users_condition, without_index
@@ -62,7 +62,7 @@ def _plan(table: Table, variable: str, statement: sa.Executable) -> None:
     except DatabaseError as error:
         if isinstance(error, Denied) and isinstance(statement, WriteStatement):
             return  # a dry run needs no such grant, and a real one checks its grants
-        if error.code not in (DatabaseError.code, Denied.code):
+        if isinstance(error, (*TRANSIENT, TooSlow, LoginRefused)):
             raise
         raise MappingError(f"{variable}: the server refuses it. {error.cause} Correct it.") from None
 

@@ -1,0 +1,120 @@
+"""Writes the runs of local commands to our tables, in the background. No command ever waits for the database."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import partial
+
+import sqlalchemy as sa
+import structlog
+
+from config.errors import RecrawlError
+from jobs.errors import TRANSIENT
+from jobs.result import Run
+from jobs.run.plan import LONGEST_WAIT
+from jobs.state.history import prune, record_end
+from jobs.state.job_states import dump_failure, update_job
+from jobs.state.leases import renew_process_lease
+from jobs.state.runs import insert_run
+from jobs.state.schema import JOB_STATES
+from jobs.state.snapshot import JobState
+from jobs.state.store import StateStore
+from jobs.state.tables import State
+
+log = structlog.get_logger()
+_RENEW_EVERY, _LEASE = 5, timedelta(seconds=15)
+_MOST_UNRECORDED = 10_000
+
+
+class LocalRecorder:
+    """It has one thread, so thousands of commands that end together leave the other connections to the jobs."""
+
+    def __init__(
+        self, store: StateStore, limit: int, is_ready: Callable[[], bool], on_recorded: Callable[[], None]
+    ) -> None:
+        """Nothing is written until `is_ready` says that our tables are there."""
+        self._store, self._limit, self._is_ready, self._on_recorded = store, limit, is_ready, on_recorded
+        self._unrecorded: deque[tuple[Run, bool]] = deque()
+        self._run_ids: dict[tuple[str, datetime], int] = {}  # of the runs that are stored as running
+        self._has_work, self._is_closing, self._has_warned = threading.Event(), False, False
+        self._thread = threading.Thread(target=self._keep_writing, name="record commands", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def add(self, run: Run, is_trouble: bool = False) -> None:
+        """Call it at a run's start, and again at its end."""
+        if not self._store.is_enabled:
+            return
+        if len(self._unrecorded) < _MOST_UNRECORDED:
+            self._unrecorded.append((run, is_trouble))
+            self._has_work.set()
+        else:
+            log.warning("run not recorded", job=run.job, error="The database has not answered for too long.")
+
+    def close(self) -> None:
+        """Make one more try at what is left."""
+        self._is_closing = True
+        self._has_work.set()
+        self._thread.join()
+
+    def _keep_writing(self) -> None:
+        is_last = False
+        while not is_last:
+            self._has_work.wait(_RENEW_EVERY if self._is_ready() else 0.5)
+            self._has_work.clear()
+            is_last = self._is_closing
+            if not (self._is_ready() and (self._unrecorded or self._run_ids)):
+                continue
+            try:
+                self._write_all(self._store.for_writing())
+                self._has_warned = False
+            except RecrawlError as error:
+                if self._unrecorded and not self._has_warned:
+                    log.warning("run not recorded", job=self._unrecorded[0][0].job, error=str(error), action="retrying")
+                    self._has_warned = True
+
+    def _write_all(self, state: State) -> None:
+        state.database.write(partial(renew_process_lease, state, duration=_LEASE))
+        for _ in range(len(self._unrecorded)):
+            run, is_trouble = self._unrecorded[0]
+            try:
+                self._write(state, run, is_trouble)
+            except TRANSIENT:
+                raise
+            except RecrawlError as error:
+                log.warning("run not recorded", job=run.job, error=str(error))
+                self._run_ids.pop((run.job, run.started_at), None)
+            self._unrecorded.popleft()
+
+    def _write(self, state: State, run: Run, is_trouble: bool) -> None:
+        job, key = JobState(name=run.job, queues=(state.queue,)), (run.job, run.started_at)
+
+        def end(conn: sa.Connection) -> None:
+            update_job(state, conn, job, job=run.job)  # It locks the job's row, so that replicas take turns here.
+            stored = replace(run, id=self._run_ids[key])
+            record_end(state, conn, job, stored, is_trouble=is_trouble, is_the_jobs_success=run.state == "success")
+            prune(state, conn, job, self._limit)
+
+        if key not in self._run_ids:
+            state.ensure_row(state.table(JOB_STATES), {"job": run.job})
+            self._run_ids[key] = state.database.write(partial(insert_run, state, run=run, is_local=True)).id
+        if run.state != "running":
+            state.database.write(end)
+            del self._run_ids[key]
+            self._on_recorded()
+
+
+def take_cut_off_run(state: State, job: JobState, retries: int, now: datetime) -> Run | None:
+    """The job's run that a stop has cut off, if it has retries left. Of several daemons that ask, one gets it."""
+    run = job.failure
+    if not (run and run.state == "cut_off" and run.tries <= retries and run.scheduled_at and run.finished_at):
+        return None
+    if now - run.finished_at > LONGEST_WAIT or job.schedule.latest(after=run.scheduled_at, until=now):
+        return None
+    jobs = state.table(JOB_STATES)
+    update = jobs.update().where(state.ours(jobs, job.name), jobs.c.failure == dump_failure(run))
+    used_up = update.values(failure=dump_failure(replace(run, tries=retries + 1)))
+    return run if state.database.write(lambda conn: conn.execute(used_up).rowcount) else None

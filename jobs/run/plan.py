@@ -1,0 +1,156 @@
+"""When a job runs. Four rules decide it, from one snapshot and the time. docs/sql-jobs.md explains them.
+
+They rest on two facts. Running a job on time is what cron did, and leaving out a job that only deletes keeps rows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import Literal
+
+from config.times import format_duration
+from jobs.errors import OUT_OF_TURN, TOO_LATE
+from jobs.result import Failure
+from jobs.state.snapshot import GRACE, JobState, Snapshot, Times
+
+LONGEST_WAIT = timedelta(hours=1)
+
+Place = tuple[datetime, int, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Decision:
+    job: JobState  # once its new times have joined the line
+    action: Literal["start", "wait", "leave out"] | None = None  # for its waiting run, if it has one
+    reason: str = ""  # why that run waits, as a sentence
+    waiting_for: str | None = None  # the job that is in its way
+    refusal: Failure | None = None  # why that run is left out
+    missed: Times | None = None  # the new times, if they came too late to join
+
+
+def plan(snapshot: Snapshot, now: datetime) -> dict[str, Decision]:
+    """Decide what becomes of each of our jobs. Those of other queues count only as their neighbours."""
+    joined = [_join(job, now) for job in snapshot.jobs if not job.definition.is_local]
+    jobs = [decision.job for decision in joined]
+    line = [job for job in jobs if _holds_a_place(job, jobs, now)]
+    return {each.job.name: _decide(each, jobs, line, now) for each in joined if each.job.is_ours}
+
+
+def missed_because(job: str, time: datetime, now: datetime) -> Failure:
+    cause = f"Its time was {format_duration(now - time)} ago, while it was paused or no daemon could run it."
+    return _refusal(TOO_LATE, cause, job)
+
+
+def is_in_the_way(running: JobState, job: JobState, now: datetime) -> bool:
+    """Whether a job is running, and `job` must not run beside it."""
+    if not running.running_on:
+        return False
+    if running.lease == job.lease:
+        return True
+    has_run_whole_for_long = running.whole_since is not None and now - running.whole_since >= GRACE
+    return _share_a_table(running, job) and not has_run_whole_for_long
+
+
+def _join(job: JobState, now: datetime) -> Decision:
+    """Rule 1: on time, or not at all. Times that pass while a run waits collapse into it."""
+    if job.is_paused(now) or not (times := job.new_times(now)):
+        return Decision(job)
+    job = replace(job, served_until=times.last)
+    if _is_too_late_to_join(job, times, now):
+        return Decision(job, missed=times)
+    return Decision(replace(job, waiting=Times((job.waiting or times).first, times.last)))
+
+
+def _is_too_late_to_join(job: JobState, times: Times, now: datetime) -> bool:
+    return not job.definition.catches_up and now - times.last > GRACE
+
+
+def _decide(joined: Decision, jobs: Sequence[JobState], line: Sequence[JobState], now: datetime) -> Decision:
+    job = joined.job
+    if not (times := job.in_line):
+        return joined
+
+    def wait(reason: str, other: JobState | None = None) -> Decision:
+        return replace(joined, action="wait", reason=reason, waiting_for=other.name if other else None)
+
+    def leave_out(code: str, cause: str, *first: str) -> Decision:
+        return replace(joined, action="leave out", refusal=_refusal(code, cause, *first, job.name))
+
+    resumed = job.run_to_resume
+    if resumed and not job.can_resume(resumed):
+        return leave_out(TOO_LATE, "Its SQL was edited while this run was unfinished.")
+    if _has_waited_too_long(job, times, now):
+        return leave_out(TOO_LATE, f"It had not had its turn {format_duration(now - times.last)} after its time.")
+    if job.is_paused(now):
+        return wait(f"It is paused. `recrawl resume {job.name}` lets it go on.")
+    if resumed and resumed.seconds_until_retry:
+        return wait(f"Its next try is in {format_duration(timedelta(seconds=resumed.seconds_until_retry))}.")
+    if other := next((other for other in jobs if is_in_the_way(other, job, now)), None):
+        which = "its previous run" if other is job else f"job {other.name}"
+        return wait(f"It waits for {which}, which is running on {other.running_on}.", other)
+    if other := _first_ahead(job, line):
+        return wait(f"It waits for job {other.name}, which uses the same table and is ahead of it.", other)
+    needed = _needed_first(job, jobs, now)
+    if other := next((other for other in needed if not other.running_on), None):
+        cause = f"It only deletes, and job {other.name}, which comes before it, has not succeeded."
+        return leave_out(OUT_OF_TURN, cause, other.name)
+    if needed:
+        return wait(f"It only deletes, so it waits for job {needed[0].name} to succeed.", needed[0])
+    return replace(joined, action="start")
+
+
+def _first_ahead(job: JobState, line: Sequence[JobState]) -> JobState | None:
+    """Rule 2: in turn."""
+    ahead = (other for other in line if _share_a_table(other, job) and _place(other) < _place(job))
+    return min(ahead, key=_place, default=None)
+
+
+def _has_waited_too_long(job: JobState, times: Times, now: datetime) -> bool:
+    """Rule 3: an hour at most. A command's further tries have no turn to wait for, and count from the last."""
+    resumed = job.run_to_resume
+    since = resumed.finished_at if job.definition.is_command and resumed else None
+    return not job.definition.catches_up and now - (since or times.last) > LONGEST_WAIT
+
+
+def _needed_first(job: JobState, jobs: Sequence[JobState], now: datetime) -> list[JobState]:
+    """Rule 4: a clean-up needs the others to have succeeded. These are the ones that have not."""
+    if not job.definition.footprint.is_cleanup:
+        return []
+
+    def is_needed(other: JobState) -> bool:
+        if not (other.definition.footprint.changes_rows and _share_a_table(other, job)):
+            return False
+        behind_since = other.behind_since(now)
+        return behind_since is not None and (behind_since, other.definition.rank, other.queues) < _place(job)
+
+    return list(filter(is_needed, jobs))
+
+
+def _holds_a_place(job: JobState, jobs: Sequence[JobState], now: datetime) -> bool:
+    """Whether it has a waiting run that later ones must wait for. None waits for a run that may never start."""
+    if not (times := job.in_line) or job.running_on or job.is_paused(now) or not job.has_daemon:
+        return False
+    resumed = job.run_to_resume
+    failure = resumed.error if resumed and (resumed.finished_at or now) >= times.last else None
+    has_failed_for_good = failure is not None and not failure.is_transient
+    waits_for_a_long_statement = any(
+        other.running_on and not is_in_the_way(other, job, now) for other in _needed_first(job, jobs, now)
+    )
+    return not (has_failed_for_good or waits_for_a_long_statement or _has_waited_too_long(job, times, now))
+
+
+def _place(job: JobState) -> Place:
+    """A run's place is the first time that it stands for, and a clean-up's is the last."""
+    times = job.in_line
+    assert times is not None
+    return times.last if job.definition.footprint.is_cleanup else times.first, job.definition.rank, job.queues
+
+
+def _share_a_table(one: JobState, other: JobState) -> bool:
+    return one.definition.footprint.overlaps(other.definition.footprint)
+
+
+def _refusal(code: str, cause: str, *jobs_to_run: str) -> Failure:
+    commands = " && ".join(f"recrawl run {name}" for name in jobs_to_run)
+    remedy = f"It waits for its next time. If it is safe to run it now, use `{commands}`."
+    return Failure(code, f"{cause} {remedy}", is_final=True)

@@ -1,0 +1,134 @@
+"""Our tables, as queries see them. Each has a column `queue`, and times are milliseconds since the epoch.
+
+The migrations in `versions/` create them. Those also leave tables that only earlier releases used.
+"""
+
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from config.times import from_ms, to_ms
+from jobs.db.dialect import SqlType
+
+TABLES = sa.MetaData()
+
+
+class Instant(sa.TypeDecorator[datetime]):
+    impl = sa.BigInteger
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> int | None:
+        return None if value is None else to_ms(value)
+
+    def process_result_value(self, value: int | None, dialect: sa.Dialect) -> datetime | None:
+        return None if value is None else from_ms(value)
+
+
+def _table(name: str, /, **types: type[SqlType]) -> sa.Table:
+    columns = (sa.Column(column, kind, primary_key=column == "id") for column, kind in types.items())
+    return sa.Table(f"recrawl_{name}", TABLES, sa.Column("queue", sa.Text), *columns)
+
+
+# Jobs and their runs
+
+JOB_STATES = _table(  # `JobState` says what the columns mean.
+    "job_states",
+    job=sa.Text,
+    definition=sa.Text,
+    fingerprint=sa.Text,
+    lease=sa.Text,
+    schedule=sa.Text,
+    scheduled_since=Instant,
+    paused_until=Instant,
+    last_success_at=Instant,
+    succeeded_by_hand_at=Instant,
+    last_trigger_at=Instant,
+    first_trigger_at=Instant,
+    served_until=Instant,
+    waiting_first=Instant,
+    waiting_last=Instant,
+    begun_first=Instant,
+    scheduled_run_id=sa.BigInteger,
+    manual_run_id=sa.BigInteger,
+    whole_since=Instant,
+    failure=sa.Text,
+    stall=sa.Text,
+    tries_success=sa.BigInteger,
+    tries_partial=sa.BigInteger,
+    tries_failure=sa.BigInteger,
+    tries_interrupted=sa.BigInteger,
+    rows_affected=sa.BigInteger,
+    last_rows=sa.BigInteger,
+)
+# Here `queue` holds the lease's name. `expires_at` is 0 once the lease has been given back.
+LEASES = _table("leases", holder=sa.Text, job=sa.Text, token=sa.BigInteger, expires_at=sa.BigInteger)
+RUNS = _table(
+    "runs",
+    id=sa.Integer,
+    job=sa.Text,
+    slot=Instant,  # the scheduled time, where it must be unique; a local command runs on every host
+    scheduled_at=Instant,
+    started_at=Instant,
+    finished_at=Instant,
+    duration_seconds=sa.Double,
+    status=sa.Text,  # a `RunState`
+    instance=sa.Text,
+    only_host=sa.Text,
+    tries=sa.Integer,
+    retry_at=sa.BigInteger,  # on the database's clock
+    position=sa.Text,
+    rows_locked=sa.BigInteger,
+    error_code=sa.Text,
+    error_message=sa.Text,
+    rows_affected=sa.BigInteger,
+)
+RUN_FACTS = _table("run_facts", run_id=sa.BigInteger, facts=sa.Text)
+POSTPONED_KEYS = _table("locked_keys", id=sa.Integer, run_id=sa.BigInteger, key_list=sa.Text)
+JOB_DAYS = _table("job_days", job=sa.Text, day=sa.Integer, totals=sa.Text)
+
+# Daemons
+
+DAEMONS = _table(
+    "daemons",
+    instance=sa.Text,
+    version=sa.Text,
+    started_at=Instant,
+    seen_at=Instant,
+    alive_until=sa.BigInteger,
+    settings=sa.Text,
+    failing_commands=sa.Text,
+)
+NOTICES = _table(
+    "notices", subject=sa.Text, kind=sa.Text, since=Instant, told_at=Instant, sender=sa.Text, serial=sa.BigInteger
+)
+
+# Released URLs and their hosts
+
+ATTEMPTS = _table(
+    "url_states",
+    key_id=sa.BigInteger,
+    key_text=sa.Text,
+    url_crc=sa.BigInteger,  # so that the attempts do not pass to another URL that reuses the key
+    attempts=sa.Integer,
+    released_at=sa.BigInteger,
+    first_released_at=sa.BigInteger,
+)
+OPEN_RELEASES = _table(
+    "open_releases",
+    id=sa.BigInteger,
+    run_id=sa.BigInteger,
+    released_at=sa.BigInteger,
+    key_list=sa.Text,
+    host_list=sa.Text,
+)
+HOST_RELEASES = _table("host_releases", id=sa.BigInteger, counts=sa.Text)
+HOSTS = _table(
+    "host_states",
+    host_id=sa.BigInteger,
+    host=sa.Text,
+    state=sa.Text,
+    released_at=sa.BigInteger,  # this column and the next repeat what queries need of the state
+    is_down=sa.Integer,
+)
+CRAWLERS = _table("crawlers", pace=sa.Text)
+DAYS = _table("days", day=sa.Integer, totals=sa.Text)

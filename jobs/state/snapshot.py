@@ -1,0 +1,144 @@
+"""What our tables say about every job at one moment. The order of runs and each job's health follow from it alone."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import NamedTuple
+
+from config.schedule import Schedule
+from jobs.result import Run
+from jobs.state.daemons import DaemonRecord
+from jobs.state.definitions import Definition
+from jobs.state.leases import Holder
+
+GRACE = timedelta(minutes=5)  # by which a run may be late and still count as on time
+_WRONG_CLOCK = timedelta(hours=3)
+
+
+class Times(NamedTuple):
+    """The scheduled times that one run stands for."""
+
+    first: datetime
+    last: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobState:
+    name: str
+    queues: tuple[str, ...] = ()  # An SQL job that has the same name and text in several queues is one job.
+    definition: Definition = field(default_factory=Definition)
+    fingerprint: str | None = None
+    is_ours: bool = True  # it belongs to this process's queue
+    has_daemon: bool = True  # somebody is there to run it
+
+    schedule_identity: str | None = None
+    scheduled_since: datetime | None = None  # Earlier times do not count. None until a daemon has had the job.
+    paused_until: datetime | None = None
+    last_success_at: datetime | None = None
+    succeeded_by_hand_at: datetime | None = None
+    # These two are for `@after`: the other job's last success, and its first since this job's own.
+    last_trigger_at: datetime | None = None
+    first_trigger_at: datetime | None = None
+
+    served_until: datetime | None = None  # the last time that has joined the line, or has been missed
+    waiting: Times | None = None  # of the run that has joined the line, and has not begun
+    begun: Times | None = None  # of `scheduled_run`, unless that is over
+    scheduled_run: Run | None = None  # the last one, unless it has succeeded
+    manual_run: Run | None = None  # likewise
+    whole_since: datetime | None = None  # since when it has been running whole statements
+
+    lease: str | None = None  # the lease's name
+    lease_token: int | None = None
+    holder: Holder | None = None  # of that lease, which another job may share
+
+    failure: Run | None = None  # the last scheduled run that went wrong, unless a success has followed
+    stall: str | None = None  # why its runs, which succeed, lead to nothing
+    tries: Counter[str] = field(default_factory=Counter)  # all that have ended, by their status
+    rows: int = 0  # that all its runs have changed
+    last_rows: int | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.definition.schedule
+
+    @property
+    def running_on(self) -> str | None:
+        holder = self.holder
+        return holder.instance if holder and holder.job == self.name and holder.seconds_left > 0 else None
+
+    @property
+    def open_runs(self) -> list[Run]:
+        return [run for run in (self.scheduled_run, self.manual_run) if run]
+
+    @property
+    def in_line(self) -> Times | None:
+        """The times of the run that is waiting. One that was interrupted is waiting again."""
+        if self.running_on or not self.begun:
+            return self.waiting
+        return Times(self.begun.first, (self.waiting or self.begun).last)
+
+    @property
+    def half_done_run(self) -> Run | None:
+        """An SQL job's run of which some rows have had their batch and others have not. It is finished first."""
+        return next(
+            (run for run in self.open_runs if self.fingerprint and self.can_resume(run) and run.is_half_done), None
+        )
+
+    @property
+    def run_to_resume(self) -> Run | None:
+        """The run that goes on at the job's next turn. With None, a new one begins."""
+        return self.half_done_run or (self.scheduled_run if self.begun and not self.waiting else None)
+
+    def can_resume(self, run: Run) -> bool:
+        return run.fingerprint == self.fingerprint
+
+    def is_paused(self, now: datetime) -> bool:
+        return self.paused_until is not None and self.paused_until > now
+
+    def behind_since(self, now: datetime) -> datetime | None:
+        """The first of its scheduled times that no success has followed."""
+        if self.schedule.after:
+            return self.first_trigger_at
+        known = self._trusted([self.scheduled_since, self.last_success_at], now)
+        first = self.schedule.next_after(max(known)) if known and self.scheduled_since else None
+        return first if first and first <= now else None
+
+    def new_times(self, now: datetime) -> Times | None:
+        """The times that have passed, and have neither joined the line nor been missed."""
+        if self.scheduled_since is None:
+            return None
+        if self.schedule.after:
+            last = self.last_trigger_at
+            if last is None or (self.served_until and last <= self.served_until):
+                return None
+            first = self.first_trigger_at or last
+            return Times(last if self.served_until and first <= self.served_until else first, last)
+        served = max(self.scheduled_since, self.served_until or self.scheduled_since)
+        served = served if self._trusted([served], now) else now - GRACE
+        first_time = self.schedule.next_after(served)
+        if first_time is None or first_time > now:
+            return None
+        return Times(first_time, self.schedule.latest(after=served, until=now) or first_time)
+
+    def _trusted(self, times: Sequence[datetime | None], now: datetime) -> list[datetime]:
+        """A time that lies far ahead came from a clock that was wrong, and must not hold up the runs until then."""
+        return [
+            time for time in times if time and (time <= now + GRACE or time <= now + tolerated_skew(self.schedule, now))
+        ]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    jobs: Sequence[JobState] = ()  # of every queue in the database
+    daemons: Sequence[DaemonRecord] = ()  # those of our queue that are alive, the oldest first
+
+    @cached_property
+    def ours(self) -> Mapping[str, JobState]:
+        return {job.name: job for job in self.jobs if job.is_ours}
+
+
+def tolerated_skew(schedule: Schedule, now: datetime) -> timedelta:
+    """How far the clock can be put back without any time being repeated. As in cron, a frequent job follows it."""
+    return timedelta() if schedule.is_frequent(now) else _WRONG_CLOCK

@@ -1,0 +1,94 @@
+"""The four rules of `plan` against cron, on crontabs and faults that are drawn at random."""
+
+import functools
+
+import pytest
+
+from config.schedule import Schedule
+from jobs.run import plan
+from tests.support.timelines import (
+    DAY,
+    GRACE,
+    LONGEST_WAIT,
+    Daemons,
+    draw,
+    effects_of,
+    has_destroyed,
+    lost_rows,
+    under_cron,
+    within,
+)
+
+CRONTABS = 500
+
+
+@pytest.fixture(autouse=True)
+def remembered_times(monkeypatch):
+    monkeypatch.setattr(Schedule, "next_after", functools.cache(Schedule.next_after))
+
+
+def lost_beyond_cron(seed):
+    """The rows that we lose and cron keeps, but for the ways in which that is known to happen."""
+    timeline = draw(seed)
+    runs = Daemons(timeline, seed).play()
+    destroying = list(filter(has_destroyed, runs))
+
+    def was_able_to(run, minute):
+        return not timeline.is_down(minute) and not within([timeline.paused.get(run.line.name, (0, 0))], minute)
+
+    # We run a job that cron does not if that becomes possible within five minutes, or if the job asks to be made up.
+    as_if_run = {
+        (run.line.name, run.time)
+        for run in destroying
+        if run.line.catch_up or any(was_able_to(run, run.time + late) for late in range(GRACE + 1))
+    }
+    # A pause stops a batched run, and an UPDATE that retires rows goes on. `recrawl pause` says so.
+    as_if_paused = {
+        (run.line.name, run.time)
+        for run in runs
+        if run.state == "interrupted" and run.ended == timeline.paused.get(run.line.name, [None])[0]
+    }
+    excused = lost_rows(under_cron(timeline, as_if_run, as_if_paused))
+    for run in destroying:
+        if run.line.catch_up or run.last_try - run.time <= LONGEST_WAIT:  # These rows came while it waited or worked.
+            # Behind an `&&`, cron also loses those that come while the first job works.
+            since = next(
+                (other.began for other in runs if (other.line.name, other.ended) == (run.line.after, run.time)),
+                run.time,
+            )
+            excused.update((run.line.stream, minute) for minute in range(since, run.ended or timeline.end))
+    return lost_rows(effects_of(runs, timeline.end)) - excused
+
+
+@pytest.mark.parametrize("first", range(0, CRONTABS, 100))
+def test_no_row_is_lost_that_cron_would_have_kept(first):
+    assert [seed for seed in range(first, first + 100) if lost_beyond_cron(seed)] == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "without_it"),
+    [("_is_too_late_to_join", False), ("_first_ahead", None), ("_has_waited_too_long", False), ("_needed_first", [])],
+)
+def test_each_rule_is_needed_for_that(monkeypatch, rule, without_it):
+    monkeypatch.setattr(plan, rule, lambda *_: without_it)
+    assert any(map(lost_beyond_cron, range(CRONTABS)))
+
+
+@pytest.mark.parametrize("first", range(0, CRONTABS, 250))
+def test_with_no_fault_a_job_keeps_running_if_its_neighbours_take_under_an_hour(first):
+    starved, looked_at = [], 0
+    for seed in range(first, first + 250):
+        timeline = draw(seed, faults=())
+        runs = Daemons(timeline, seed).play()
+        for line in timeline.lines:
+            # A query that has run for five minutes keeps nobody waiting.
+            others = [other for other in timeline.lines if other is not line]
+            if (
+                sum(min(other.takes, GRACE) if other.role == "select" else other.takes for other in others)
+                < LONGEST_WAIT
+            ):
+                looked_at += 1
+                if not any(run.line is line and run.state == "success" and run.began >= DAY for run in runs):
+                    starved.append((seed, line.name))
+    assert starved == []
+    assert looked_at > 400
