@@ -13,6 +13,7 @@ metadata:
   name: recrawl
 spec:
   replicas: 2
+  strategy: {type: Recreate} # A new version migrates only once no older daemon is alive.
   selector:
     matchLabels: {app.kubernetes.io/name: recrawl}
   template:
@@ -24,6 +25,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      terminationGracePeriodSeconds: 75
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -43,6 +45,7 @@ spec:
             - {name: RECRAWL_DATABASE_URL_FILE, value: /etc/recrawl/url}
             - {name: RECRAWL_DATABASE_PASSWORD_FILE, value: /etc/recrawl/password}
             - {name: RECRAWL_TIMEZONE, value: UTC}
+            - {name: RECRAWL_STOP_TIMEOUT, value: 1m}
             - {name: RECRAWL_LOG_FORMAT, value: json}
           ports:
             - {name: metrics, containerPort: 9753}
