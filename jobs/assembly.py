@@ -23,6 +23,7 @@ from jobs.run.listener import Listener
 from jobs.run.runner import Runner
 from jobs.run.stop import Stop
 from jobs.state.job_states import read_snapshot
+from jobs.state.queue_name import QueueName, name_queue
 from jobs.state.store import StateStore
 from jobs.state.tables import State
 from jobs.sweep.throttle import Throttles
@@ -127,20 +128,23 @@ class Assembly:
     def _state_schema(self) -> str | None:
         return self.settings.state_schema or split_name(self.settings.urls_table, self.database.url.schema)[0]
 
-    def _queue_name(self) -> str:
-        """The URL table's name, with its schema unless that is the one our tables are in."""
+    def _queue_name(self) -> QueueName:
         schema, name = split_name(self.settings.urls_table, self.database.url.schema)
         try:
             with self.database.connect() as conn:
-                default = conn.dialect.default_schema_name
                 schema, name = find_table(self.database, conn, self.settings.urls_table, "urls_table")
+                return name_queue(conn, self.database.dialect, schema, name, self._state_schema())
         except MappingError:
-            if self.settings.has_queue_jobs and not self._has_served(name):
+            # The table has gone, or is not needed. The other jobs go on under the name that our tables know.
+            default = self.database.engine.dialect.default_schema_name
+            qualified = f"{schema or default}.{name}"
+            names = [name, qualified] if (schema or default) == (self._state_schema() or default) else [qualified, name]
+            known = next(filter(self._has_served, [*names, f"public.{name}"]), None)
+            if self.settings.has_queue_jobs and not known:
                 raise
-        return name if (schema or default) == (self._state_schema() or default) else f"{schema or default}.{name}"
+            return QueueName(known or names[0])
 
     def _has_served(self, queue: str) -> bool:
-        """Whether our tables know that queue. Then its table has gone since, and the other jobs can still run."""
         state = State(self.database, self._state_schema(), queue)
         with suppress(NoSuchTable, Denied), self.database.connect() as conn:
             return any(job.scheduled_since for job in read_snapshot(state, conn).ours.values())

@@ -106,7 +106,7 @@ class LeaseLost(Interrupted):
 
     def __init__(self) -> None:
         super().__init__(
-            "This process stalled for longer than its lease, and another has taken over. "
+            "This process has lost its lease: it stalled for too long, or the database has moved. "
             "If that happens often, raise RECRAWL_LEASE_DURATION."
         )
 

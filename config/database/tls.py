@@ -72,16 +72,16 @@ class Tls:
             asked = "verify-full"
         if not asked and environ.get("PGREQUIRESSL", "").startswith("1"):
             asked = "require"
-        tls = replace(self, ca=None if ca == "system" else ca)
-        if not asked or any(_asked(name, options[name]) for name in _ASKS if name in options):
-            return tls
-        if asked not in _MODE_NAMES:
-            raise ValueError(f"it sets no sslmode, and PGSSLMODE is not one of {', '.join(MODES)}. Correct PGSSLMODE.")
-        mode = _MODE_NAMES[asked]
-        if self.mode != "prefer":  # a certificate in the URL has asked for a mode too
-            mode = max(mode, self.mode, key=MODES.index)
+        mode = self.mode
+        if asked and not any(_asked(name, options[name]) for name in _ASKS if name in options):
+            if asked not in _MODE_NAMES:
+                raise ValueError(f"it sets no sslmode, and PGSSLMODE is not one of {', '.join(MODES)}. Correct that.")
+            # A certificate in the URL has asked for a mode too.
+            mode = _MODE_NAMES[asked] if mode == "prefer" else max(_MODE_NAMES[asked], mode, key=MODES.index)
         default_ca = os.path.expanduser("~/.postgresql/root.crt")
-        return replace(tls, mode=mode, ca=default_ca if not ca and os.path.exists(default_ca) else tls.ca)
+        if not (ca or options.get("sslca") or options.get("sslrootcert")) and os.path.exists(default_ca):
+            ca = default_ca
+        return replace(self, mode=mode, ca=None if ca == "system" else ca)
 
     @property
     def verifies(self) -> bool:

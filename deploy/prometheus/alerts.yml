@@ -20,14 +20,12 @@ groups:
           runbook_url: docs/troubleshooting.md#a-job-is-overdue
 
       - alert: RecrawlRunsFailing
-        # A failure that a retry has made good is no longer overdue.
-        expr: |
-          sum by (queue, job, job_name) (increase(recrawl_job_runs_total{status=~"failure|partial"}[1h]) * on (job, instance) group_left (queue) recrawl:queue) > 0
-          and max by (queue, job, job_name) (recrawl_job_overdue_seconds * on (job, instance) group_left (queue) recrawl:queue) > 0
+        # The wait lets a retry make a failure good.
+        expr: max by (queue, job, job_name) (recrawl_job_failing * on (job, instance) group_left (queue) recrawl:queue) == 1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Queue {{ $labels.queue }}: the job {{ $labels.job_name }} has failed and has not succeeded since."
+          summary: "Queue {{ $labels.queue }}: the job {{ $labels.job_name }} has failed or hangs, and has not succeeded since."
           action: The error in `recrawl history` names the cause and the remedy.
           runbook_url: docs/troubleshooting.md#a-job-keeps-failing
 
@@ -42,8 +40,10 @@ groups:
 
       - alert: RecrawlAbsent
         # A queue is remembered for a week, so silence this alert for that long when you retire one.
+        # It is not absent while one of its scrape targets is up, because its label changes with the database's host.
         expr: |
-          max by (queue, job) (last_over_time(recrawl_queue_info[7d])) unless max by (queue, job) (recrawl_queue_info)
+          max by (queue, job) (last_over_time(recrawl_queue_info[7d]))
+          unless max by (queue, job) (last_over_time(recrawl_queue_info[7d]) and on (job, instance) recrawl_queue_info)
           or absent_over_time(recrawl_queue_info[7d])
         for: 5m
         labels: {severity: critical}

@@ -19,10 +19,9 @@ tests:
     interval: 1m
     input_series:
       - {series: 'recrawl_queue_info{job="q", queue="q"}', values: 1x620}
-      - {series: 'recrawl_job_runs_total{job="q", job_name="reset", status="failure"}', values: 0 0 1x60}
-      - {series: 'recrawl_job_overdue_seconds{job="q", job_name="reset"}', values: 0 0 60 0x60}
-      - {series: 'recrawl_job_runs_total{job="q", job_name="backup", status="failure"}', values: 0 0 1x60}
-      - {series: 'recrawl_job_overdue_seconds{job="q", job_name="backup"}', values: 0 0+60x60}
+      - {series: 'recrawl_job_failing{job="q", job_name="reset"}', values: 0 0 1 0x60}
+      # A line that hangs, or an @reboot line, is never overdue and may have no failed run.
+      - {series: 'recrawl_job_failing{job="q", job_name="backup"}', values: 0 0 1x60}
     promql_expr_test:
       - expr: count by (job_name) (ALERTS{alertname="RecrawlRunsFailing", alertstate="firing"})
         eval_time: 20m
@@ -70,6 +69,14 @@ tests:
               summary: "Queue news: no recrawl daemon is being scraped."
               action: Read the service's log. Exit status 2 means a wrong setting.
               runbook_url: docs/troubleshooting.md#no-daemon-is-running
+
+  - name: a queue that the same target now serves under another label is not absent
+    interval: 1m
+    input_series:
+      - {series: 'recrawl_queue_info{job="q", instance="a", queue="old-host/crawl/urls"}', values: 1x5 stale}
+      - {series: 'recrawl_queue_info{job="q", instance="a", queue="new-host/crawl/urls"}', values: _x6 1x60}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertname="RecrawlAbsent"}', eval_time: 45m, exp_samples: []}
 
   - name: a daemon that was never scraped is absent too
     interval: 1m
@@ -132,17 +139,15 @@ tests:
     input_series:
       - {series: 'recrawl_queue_info{job="news", queue="news"}', values: 1x620}
       - {series: 'recrawl_queue_info{job="shops", queue="shops"}', values: 1x620}
-      - {series: 'recrawl_job_runs_total{job="news", job_name="rescue", status="partial"}', values: 0+1x30}
-      - {series: 'recrawl_job_overdue_seconds{job="news", job_name="rescue"}', values: 0+60x30}
-      - {series: 'recrawl_job_runs_total{job="shops", job_name="rescue", status="partial"}', values: 0x30}
-      - {series: 'recrawl_job_overdue_seconds{job="shops", job_name="rescue"}', values: 0x30}
+      - {series: 'recrawl_job_failing{job="news", job_name="rescue"}', values: 1x30}
+      - {series: 'recrawl_job_failing{job="shops", job_name="rescue"}', values: 0x30}
     alert_rule_test:
       - alertname: RecrawlRunsFailing
         eval_time: 20m
         exp_alerts:
           - exp_labels: {job: news, queue: news, job_name: rescue, severity: warning}
             exp_annotations:
-              summary: "Queue news: the job rescue has failed and has not succeeded since."
+              summary: "Queue news: the job rescue has failed or hangs, and has not succeeded since."
               action: The error in `recrawl history` names the cause and the remedy.
               runbook_url: docs/troubleshooting.md#a-job-keeps-failing
 

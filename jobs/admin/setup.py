@@ -6,7 +6,7 @@ import structlog
 from jobs.assembly import Assembly
 from jobs.errors import LoginRefused, Unreachable
 from jobs.queue.tables.cooldowns import default_table
-from jobs.state.migrate import VERSION_TABLE, migration_sql, stored_revision
+from jobs.state.migrate import VERSION_TABLE, migrate, migration_sql, repair, stored_revision, table_definitions
 from jobs.state.tables import State
 
 log = structlog.get_logger()
@@ -15,7 +15,9 @@ log = structlog.get_logger()
 def create_tables(assembly: Assembly) -> bool:
     """Whether anything was changed."""
     assembly.store.queue_name()  # a wrong table name is refused before anything is created
-    changed = assembly.store.migrate()
+    database, schema, changed = assembly.database, assembly.store.schema, False
+    if assembly.store.is_enabled:
+        changed = migrate(database, schema, is_asked_for=True) | repair(database, schema)
     assembly.store.for_writing()  # it checks the grants
     if (table := default_table(assembly.settings, assembly.database.url.schema)) is not None:
         with assembly.database.connect() as conn:
@@ -25,7 +27,7 @@ def create_tables(assembly: Assembly) -> bool:
     return changed
 
 
-def setup_sql(assembly: Assembly) -> str:
+def setup_sql(assembly: Assembly, *, is_schema_only: bool) -> str:
     """What is missing from the database, or everything if it cannot be asked."""
     database, schema, dialect = assembly.database, assembly.store.schema, assembly.database.engine.dialect
     statements: list[sa.schema.BaseDDLElement] = []
@@ -36,6 +38,8 @@ def setup_sql(assembly: Assembly) -> str:
     script = "".join(f"{str(statement.compile(dialect=dialect)).strip()};\n\n" for statement in statements)
     if not assembly.settings.state_enabled:
         return script
+    if is_schema_only:
+        return script + "".join(f"{statement};\n\n" for statement in table_definitions(database, schema))
     try:
         start = stored_revision(database, schema)
     except (Unreachable, LoginRefused) as error:

@@ -117,8 +117,8 @@ class CommandJob(Job):
 
     def _ending(self, ctx: RunContext) -> Ending | None:
         ctx.liveness.progress()
-        lease = ctx.checkpoint.lease.duration.total_seconds()
-        if ctx.lease_keeper.is_lost or time.monotonic() - ctx.checkpoint.renewed_at > _TERM_AT * lease:
+        lease = ctx.checkpoint.renewed_for.total_seconds()
+        if ctx.lease_keeper.is_lost or time.monotonic() - ctx.lease_keeper.secure_at > _TERM_AT * lease:
             return Ending(_WITHOUT_LEASE, min(KILL_AFTER, _KILL_WITHIN * lease))
         return self._ending_at_stop(ctx.stop)
 

@@ -1,14 +1,16 @@
 """The one way to a database. Every wait is bounded, and driver errors become ours here."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
 import sqlalchemy as sa
+import structlog
 
 from config.database.url import MEMORY, DatabaseUrl
 from config.errors import SettingsError
@@ -16,12 +18,15 @@ from jobs.db.dialect import Dialect, DriverConnection, Limits
 from jobs.db.liveness import Liveness
 from jobs.db.pool import ConnectionPool
 from jobs.db.session import PlainSession
-from jobs.errors import Contention, DatabaseError, LoginRefused, RowRefused, TooSlow, Unreachable
+from jobs.errors import Contention, DatabaseError, LoginRefused, NoSuchTable, RowRefused, TooSlow, Unreachable
+
+log = structlog.get_logger()
 
 T = TypeVar("T")
 
 LOCK_PATIENCE = 10.0  # seconds for which we keep coming back to something that is locked
 LONG_TIMEOUT = 6 * 3600  # seconds for a statement that goes through a whole table
+_LONGEST_CONNECTION = 300  # seconds
 _REPLY_MARGIN = 1  # seconds that we wait beyond the server's own limit, so that its message comes first
 
 
@@ -46,8 +51,11 @@ class Database:
         self.timeout, self.max_connections = timeout, max_connections
         # Long statements always leave one connection free, for the leases and the short jobs.
         self._long_turns = threading.BoundedSemaphore(max(1, max_connections - 1))
-        self._creating_pool = threading.Lock()
+        self._changing_pool = threading.Lock()
         self._pool: ConnectionPool | None = None
+        self._place: str | None = None
+        self._connected_at = time.monotonic()
+        self.moves = 0  # how often the settings have led to another database, or the SQLite file has been replaced
 
     @classmethod
     def in_memory(cls) -> "Database":
@@ -56,6 +64,28 @@ class Database:
     @cached_property
     def url(self) -> DatabaseUrl:
         return self._locate()
+
+    def follow_settings(self) -> DatabaseUrl:
+        """Look up where the database is now. If it has moved, no connection to the old one is handed out again.
+
+        Old connections are replaced in any case, because a host's name may lead to another server by now.
+        """
+        url = self._locate()
+        if url.family != self.url.family:
+            raise SettingsError("RECRAWL_DATABASE_URL_FILE: it now names another kind of database. Restart recrawl.")
+        place = f"{url.canonical} {_file_id(url)}"
+        with self._changing_pool:
+            has_moved, self.url, self._place = self._place not in (None, place), url, place
+            self.moves += has_moved
+            if self._pool and has_moved:  # SQLAlchemy remembers the server's version and the default schema.
+                self._pool.engine.dispose()
+                self._pool = None
+            if self._pool and time.monotonic() - self._connected_at > _LONGEST_CONNECTION:
+                self._connected_at = time.monotonic()
+                self._pool.replace_all()
+        if has_moved:
+            log.info("database has moved", database=str(url))
+        return url
 
     @property
     def is_in_memory(self) -> bool:
@@ -134,7 +164,7 @@ class Database:
             self._pool.engine.dispose()
 
     def _connections(self) -> ConnectionPool:
-        with self._creating_pool:
+        with self._changing_pool:
             self._pool = self._pool or ConnectionPool(
                 _dialect(self.url.family), self._open, size=self.max_connections, timeout=self._limits.statement
             )
@@ -174,7 +204,9 @@ class Database:
 
     def _open(self, is_plain: bool) -> DriverConnection:
         try:
-            return self.dialect.open(self._locate(), self._limits, is_plain=is_plain)
+            return self.dialect.open(
+                MEMORY if self.is_in_memory else self.follow_settings(), self._limits, is_plain=is_plain
+            )
         except UnicodeError:
             raise SettingsError("RECRAWL_DATABASE_URL: it, or the password, is not valid UTF-8. Retype it.") from None
         except ValueError as error:  # a TLS file has changed since the start
@@ -188,6 +220,8 @@ class Database:
         remedy, password = kind.remedy, self.url.password or ""
         if kind is LoginRefused and password != password.strip("'\" \r"):
             remedy += " The password is taken literally, with any quotes or spaces round it."
+        if kind is NoSuchTable and "recrawl_" in str(cause):
+            remedy = "Run `recrawl migrate`, which creates any of recrawl's tables that is missing."
         return kind(f"{self.url}: {self.dialect.describe(cause).rstrip('.')}.", remedy)
 
 
@@ -200,6 +234,12 @@ def retry_on_lock(attempt: Callable[[], T], patience: float | None = None) -> T:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.05)
+
+
+def _file_id(url: DatabaseUrl) -> int | None:
+    with suppress(OSError):
+        return os.stat(url.database).st_ino if url.family == "sqlite" else None
+    return None
 
 
 def _dialect(family: str) -> Dialect:

@@ -21,6 +21,7 @@ Column: TypeAlias = sa.ColumnElement[Value]
 SqlType: TypeAlias = sa.types.TypeEngine[Value]
 Command: TypeAlias = Literal["SELECT", "UPDATE", "DELETE"]
 
+SERVER_CODEC = "server_codec"  # an attribute of SQLAlchemy's dialect, where the server cannot store all of Unicode
 PREFIX_OPTION = "statement_prefix"  # an execution option: text to send in front of the statement
 
 
@@ -115,6 +116,18 @@ class Dialect(ABC):
     def replica_lag(self, conn: sa.Connection) -> float | None:
         """Seconds behind the primary; None when unknown."""
         return None
+
+    def schema_of(self, conn: sa.Connection, table: str) -> str | None:
+        """The schema in which the search path finds a table, if the server has such a path."""
+        return None
+
+    def publications(self, conn: sa.Connection, schema: str | None) -> list[str]:
+        """Those that would replicate a new table's rows without its definition, and so stop their subscribers."""
+        return []
+
+    def strangers(self, conn: sa.Connection, table: str, schema: str | None) -> list[str]:
+        """The roles that stand for anybody, and may write to a table of ours. It need not exist yet."""
+        return []
 
     def is_transactional(self, conn: sa.Connection, table: str, schema: str | None) -> bool:
         return True

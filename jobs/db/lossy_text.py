@@ -1,6 +1,7 @@
 """Text that cannot be sent back as it was read. A key that holds such text is found again by its bytes.
 
-SQLite stores bytes that are not UTF-8. In MySQL's cp932, two different values can be one Unicode character.
+SQLite and PostgreSQL's SQL_ASCII store bytes that are not UTF-8. In MySQL's cp932, two different values can be one
+Unicode character.
 """
 
 import re
@@ -13,19 +14,22 @@ from sqlalchemy.sql.compiler import SQLCompiler
 
 from jobs.db.dialect import Column, Value
 
+SQL_ASCII = "SQL_ASCII"
 _MARK = "\x00bytes:"
 
 
 @dataclass(frozen=True)
 class ExactBytes:
     data: bytes
-    charset: str | None  # MySQL's name for it; None on SQLite
+    charset: str | None  # the server's name for it; None on SQLite
 
     def __str__(self) -> str:
         return self.data.decode(errors="backslashreplace")
 
     def as_sql(self) -> Column:
         literal = f"X'{self.data.hex()}'"
+        if self.charset == SQL_ASCII:
+            return sa.literal_column("E'" + "".join(f"\\x{byte:02x}" for byte in self.data) + "'")
         if self.charset is None:
             return sa.literal_column(f"CAST({literal} AS TEXT)")
         return sa.literal_column(f"_{re.sub('[^a-z0-9]', '', self.charset)} {literal}")
@@ -40,6 +44,13 @@ class LossyText(str):
         self = super().__new__(cls, text)
         self.exact = exact
         return self
+
+
+def decode_text(data: bytes, charset: str | None = None) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return LossyText(data.decode(errors="replace"), ExactBytes(data, charset))
 
 
 class _Converted(sa.FunctionElement[str]):

@@ -42,7 +42,7 @@ class MySQL(Dialect):
     # UNIX_TIMESTAMP(NOW(3)) would be ambiguous in a repeated hour.
     clock_sql = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000"
     indexes_end_in_key = True
-    mariadb = False
+    mariadb = _is_behind_proxysql = False
     can_refuse_to_wait = False  # MySQL rounds a lock time-out of 0 up to 1 s; MariaDB does not
     _knows_show_replica = True
 
@@ -98,7 +98,7 @@ class MySQL(Dialect):
     def adapt_to(self, version: str, *, is_behind_proxysql: bool = False) -> None:
         """Note what a server of this version can do, or refuse it."""
         _refuse_unfit_server(version)
-        self.mariadb = "MariaDB" in version
+        self.mariadb, self._is_behind_proxysql = "MariaDB" in version, is_behind_proxysql
         self.can_refuse_to_wait = self.mariadb and not is_behind_proxysql
         number = tuple(map(int, re.findall(r"\d+", version)[:3]))
         if number < (_OLDEST_MARIADB if self.mariadb else _OLDEST_MYSQL):
@@ -208,6 +208,11 @@ class MySQL(Dialect):
                 "innodb_snapshot_isolation is on. A crawler that reads and then writes in one REPEATABLE READ "
                 "transaction gets error 1020 if a batch has changed the row in between. "
                 "Run such a crawler under READ COMMITTED, or have it retry."
+            )
+        if self._is_behind_proxysql:
+            yield (
+                "ProxySQL 2 ignores `SET wait_timeout`, so the rows of a batch stay locked if recrawl freezes. "
+                "Connect recrawl to the server itself, or lower mysql-max_transaction_idle_time."
             )
         if server.get("wsrep_on") == "ON":
             yield (

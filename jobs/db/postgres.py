@@ -1,19 +1,23 @@
 """PostgreSQL, directly or behind PgBouncer: no setting outlives its transaction, and nothing is prepared."""
 
+import codecs
 import re
 import ssl
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Self
 
 import psycopg
 import sqlalchemy as sa
 from psycopg import generators
+from psycopg.abc import Buffer
 from psycopg.adapt import Loader
 from psycopg.types.datetime import DateLoader, TimestampLoader, TimestamptzLoader
 
 from config.database.url import DatabaseUrl
 from jobs import errors
-from jobs.db.dialect import Command, Dialect, DriverConnection, Limits, Query, Value, begun, explain
+from jobs.db.dialect import SERVER_CODEC, Command, Dialect, DriverConnection, Limits, Query, Value, begun, explain
+from jobs.db.lossy_text import SQL_ASCII, decode_text
 
 _ERRORS: dict[type[errors.DatabaseError], tuple[str, ...]] = {
     errors.Contention: ("40001", "40P01", "55P03"),
@@ -42,6 +46,20 @@ ORDER BY l.granted DESC LIMIT 3"""
 _POLICY_COMMANDS = """
 SELECT cmd FROM pg_policies WHERE schemaname = :schema AND tablename = :table AND permissive = 'PERMISSIVE' AND EXISTS (
   SELECT FROM unnest(roles) AS name WHERE CASE WHEN name = 'public' THEN true ELSE pg_has_role(name, 'USAGE') END)"""
+_PUBLICATIONS = "SELECT pubname FROM pg_publication p WHERE puballtables "
+_OF_THE_SCHEMA = """OR EXISTS (
+  SELECT FROM pg_publication_namespace WHERE pnpubid = p.oid
+  AND pnnspid = to_regnamespace(quote_ident(COALESCE(:schema, current_schema()))))"""
+_STRANGERS = """
+SELECT DISTINCT COALESCE(r.rolname, 'PUBLIC') FROM (
+  SELECT relacl AS acl FROM pg_class WHERE oid = to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:table)))
+  UNION ALL SELECT defaclacl FROM pg_default_acl
+  WHERE to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:table))) IS NULL
+    AND defaclrole = to_regrole(quote_ident(current_user)) AND defaclobjtype = 'r'
+    AND defaclnamespace IN (0, to_regnamespace(quote_ident(COALESCE(:schema, current_schema()))))
+) lists, aclexplode(acl) a LEFT JOIN pg_roles r ON r.oid = a.grantee
+WHERE a.privilege_type IN ('INSERT', 'UPDATE', 'DELETE')
+  AND (a.grantee = 0 OR r.rolname IN ('anon', 'authenticated'))"""
 _UNCONVERTED = sa.types.NullType()
 _BATCH_LOCK_WAIT = "50ms"  # far below the second after which the server looks for a deadlock, and picks a loser
 _FIRST_WITH_TRANSACTION_TIMEOUT = (17,)
@@ -78,9 +96,35 @@ def _or_as_text(base: type[Loader]) -> type[Loader]:
     return type(base.__name__, (base,), {"load": load})
 
 
+_DATE_LOADERS = {
+    "date": _or_as_text(DateLoader),
+    "timestamp": _or_as_text(TimestampLoader),
+    "timestamptz": _or_as_text(TimestamptzLoader),
+}
+
+
+class _AnyBytesLoader(Loader):
+    def load(self, data: Buffer) -> str:
+        return decode_text(bytes(data), SQL_ASCII)
+
+
+class _Utf8Cursor(psycopg.Cursor[Value]):
+    """psycopg would send only ASCII to an SQL_ASCII database."""
+
+    def execute(self, query: Value, *arguments: Value, **options: Value) -> Self:
+        return super().execute(query.encode() if isinstance(query, str) else query, *arguments, **options)
+
+
+def _pass_bytes_through(conn: _Connection) -> None:
+    """An SQL_ASCII database stores any bytes, and would refuse to send them to a client that asks for UTF-8."""
+    conn.execute("SET client_encoding = 'SQL_ASCII'")
+    conn.cursor_factory = _Utf8Cursor
+    for name in (0, "text", "varchar", "bpchar", "name", '"char"'):  # 0 is for types such as enums
+        conn.adapters.register_loader(name, _AnyBytesLoader)
+
+
 def _refuse_other_servers(conn: _Connection) -> None:
     [(version,)] = conn.execute("SELECT pg_catalog.version()")
-    version = version.decode() if isinstance(version, bytes) else version
     if not re.search(r"(PostgreSQL|EnterpriseDB) \d", version):
         raise errors.MappingError(
             f"The server is {version.partition(' (')[0]}, and recrawl relies on PostgreSQL's own locks and catalogue. "
@@ -113,14 +157,28 @@ class Postgres(Dialect):
             **options,
         )
         conn.reply_timeout = timeout
-        for name, loader in (("date", DateLoader), ("timestamp", TimestampLoader), ("timestamptz", TimestamptzLoader)):
-            conn.adapters.register_loader(name, _or_as_text(loader))
+        for name, loader in _DATE_LOADERS.items():
+            conn.adapters.register_loader(name, loader)
         try:
             _refuse_other_servers(conn)
+            if conn.info.parameter_status("server_encoding") == SQL_ASCII:
+                _pass_bytes_through(conn)
         except BaseException:
             conn.close()
             raise
         return conn
+
+    def set_up_engine(self, engine: sa.Engine) -> None:
+        def note_encoding(conn: _Connection, _: object) -> None:
+            # Python knows most of the server's names. Of the others, ASCII is a part.
+            name = (conn.info.parameter_status("server_encoding") or "").replace("WIN", "cp")
+            try:
+                codec = codecs.lookup("utf8" if name == SQL_ASCII else name).name
+            except LookupError:
+                codec = "ascii"
+            setattr(engine.dialect, SERVER_CODEC, codec)
+
+        sa.event.listen(engine, "connect", note_encoding)
 
     def send(self, conn: DriverConnection, sql: str) -> int:
         # Below psycopg's cursors, which would either keep every row or refuse a statement that returns none.
@@ -222,6 +280,17 @@ class Postgres(Dialect):
     def scans_a_table(self, conn: sa.Connection, query: Query) -> bool:
         plan = "\n".join(step["QUERY PLAN"] for step in explain(conn, query))
         return "Seq Scan" in plan or "Index Cond" not in plan
+
+    def schema_of(self, conn: sa.Connection, table: str) -> str | None:
+        query = "SELECT nspname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = "
+        return conn.execute(sa.text(f"{query} to_regclass(quote_ident(:table))"), {"table": table}).scalar()
+
+    def publications(self, conn: sa.Connection, schema: str | None) -> list[str]:
+        knows_schemas = (conn.dialect.server_version_info or ()) >= (15,)
+        return list(conn.scalars(sa.text(_PUBLICATIONS + _OF_THE_SCHEMA * knows_schemas), {"schema": schema}))
+
+    def strangers(self, conn: sa.Connection, table: str, schema: str | None) -> list[str]:
+        return list(conn.scalars(sa.text(_STRANGERS), {"schema": schema, "table": table}))
 
     def row_security(self, conn: sa.Connection, table: str, schema: str | None) -> set[Command] | None:
         found = conn.execute(

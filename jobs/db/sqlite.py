@@ -14,7 +14,7 @@ from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 from config.database.url import MEMORY, DatabaseUrl
 from jobs import errors
 from jobs.db.dialect import Column, Condition, Dialect, DriverConnection, Limits, Query, Value, explain
-from jobs.db.lossy_text import ExactBytes, LossyText
+from jobs.db.lossy_text import decode_text
 
 _MOST_MEMORY_KB = 16_000
 _BUSY_MS = 2000
@@ -33,14 +33,6 @@ class _Connection(sqlite3.Connection):
         """SQLAlchemy would replace SQLite's floor() with Python's, which returns an integer and fails on NULL."""
         if name != "floor":
             super().create_function(name, *args, **options)
-
-
-def _as_text(data: bytes) -> str:
-    """SQLite stores any bytes as text."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return LossyText(data.decode(errors="replace"), ExactBytes(data, charset=None))
 
 
 class _Compiler(SQLiteCompiler):
@@ -76,7 +68,7 @@ class SQLite(Dialect):
             check_same_thread=False,
             cached_statements=0,  # lists of keys are written into the statements, so a cache would only fill the memory
         )
-        conn.text_factory = _as_text
+        conn.text_factory = decode_text
         if url == MEMORY:
             conn.execute(f"PRAGMA cache_size = -{_MOST_MEMORY_KB}")
         return conn

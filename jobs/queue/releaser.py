@@ -159,7 +159,7 @@ class Releaser:
                 while_waiting=ctx.check_in,
             )
 
-        if cursor_on(ctx, key_names=()) is None and ctx.checkpoint.position == START:
+        if cursor_on(ctx, key=None) is None and ctx.checkpoint.position == START:
             Throttle(ctx, self._throttles).wait()
             ctx.checkpoint.note_whole_since(ctx.clock())
             retry_on_lock(commit, urls.database.timeout)

@@ -7,7 +7,7 @@ import structlog
 
 from config.errors import RecrawlError
 from jobs.db.liveness import Watch
-from jobs.errors import LeaseLost
+from jobs.errors import Contention, LeaseLost
 from jobs.state.checkpoint import Checkpoint, Progress
 
 log = structlog.get_logger()
@@ -22,6 +22,7 @@ class LeaseKeeper:
         self._checkpoint, self._job_thread = checkpoint, job_thread
         self._run_ended = threading.Event()
         self._lost: LeaseLost | None = None
+        self._locked_out_at = 0.0
 
     def __enter__(self) -> "LeaseKeeper":
         threading.Thread(target=self._keep, name="lease", daemon=True).start()
@@ -34,18 +35,25 @@ class LeaseKeeper:
     def is_lost(self) -> bool:
         return self._lost is not None
 
+    @property
+    def secure_at(self) -> float:
+        """When nobody else could last have taken the lease: it was renewed then, or its table was locked."""
+        return max(self._checkpoint.renewed_at, self._locked_out_at)
+
     def raise_if_lost(self) -> None:
         if self._lost:
             raise self._lost
 
     def _keep(self) -> None:
         interval = self._checkpoint.lease.duration.total_seconds() / _RENEWALS_PER_LEASE
-        while not self._run_ended.wait(interval / 4):
+        while not self._run_ended.wait(min(interval / 4, 0.5)):
             is_due = time.monotonic() - self._checkpoint.renewed_at > interval  # each batch renews it too
             if not is_due or (self._job_thread and self._job_thread.is_stuck):
                 continue
             try:
-                self._checkpoint.record(Progress())
+                self._checkpoint.commit(self._checkpoint.state.database.transaction(), lambda _: Progress())
+            except Contention:
+                self._locked_out_at = time.monotonic()
             except LeaseLost as lost:
                 self._lost = lost
                 return

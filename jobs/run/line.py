@@ -3,7 +3,6 @@
 Each change is made under one lock for the whole database, and is decided from a snapshot that is read under that lock.
 """
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -23,7 +22,7 @@ from jobs.run.plan import Decision, is_in_the_way, missed_because, plan
 from jobs.state.checkpoint import Checkpoint
 from jobs.state.history import as_stored, orphaned, prune, record_end
 from jobs.state.job_states import dump_failure, place_in_line, read_snapshot, store_definition, update_job
-from jobs.state.leases import Lease, instance_name, lock_order, revoke
+from jobs.state.leases import Lease, extend_once, instance_name, lock_order, revoke
 from jobs.state.postponed_keys import delete_lists_of, read_lists
 from jobs.state.runs import end_run, has_had_a_run, insert_run, resume_run
 from jobs.state.schema import JOB_STATES
@@ -32,9 +31,6 @@ from jobs.state.store import StateStore
 from jobs.state.tables import State
 
 T = TypeVar("T")
-# On a slow link a short lease would end before it could be renewed. So it is extended by this many times the read
-# of a snapshot.
-_READS_IN_AN_EXTENSION, _LONGEST_EXTENSION = 20, 60
 
 
 class Line:
@@ -98,11 +94,11 @@ class Line:
                     raise other.holder.refusal()
             return ours
 
-        def take(conn: sa.Connection, snapshot: Snapshot, read_seconds: float) -> Checkpoint:
+        def take(conn: sa.Connection, snapshot: Snapshot) -> Checkpoint:
             ours = require_free(snapshot)
             run = ours.half_done_run or next((run for run in ours.open_runs if run.id == resumed), None)
             new = replace(self._new_run(ours, None), only_host=only_host)
-            return self._start(state, conn, ours, run or new, read_seconds, is_manual=True)
+            return self._start(state, conn, ours, run or new, is_manual=True)
 
         # First without a lock: on SQLite, the other process may be inside one long statement.
         with state.database.connect() as conn:
@@ -121,7 +117,7 @@ class Line:
         state, ended = self._store.for_writing(), list[Run]()
         footprint = claimant.footprint() if claimant else None  # Its tables may have changed since its last run.
 
-        def advance(conn: sa.Connection, snapshot: Snapshot, read_seconds: float) -> Checkpoint | None:
+        def advance(conn: sa.Connection, snapshot: Snapshot) -> Checkpoint | None:
             ended.clear()
             if claimant and footprint:
                 snapshot = _with_stored_footprint(state, conn, snapshot, claimant.name, footprint)
@@ -132,7 +128,7 @@ class Line:
                 if decision.missed or decision.refusal:
                     job = self._record_refusals(state, conn, decision, ended)
                 if is_starting and (run := job.run_to_resume or self._first_run_for(state, conn, job, job.waiting)):
-                    checkpoint = self._start(state, conn, job, run, read_seconds, is_manual=False)
+                    checkpoint = self._start(state, conn, job, run, is_manual=False)
                 elif is_starting:
                     update_job(state, conn, job, **place_in_line(replace(job, waiting=None)))
                 elif _has_news(snapshot.ours[job.name], decision):
@@ -148,7 +144,7 @@ class Line:
         self,
         state: State,
         own: Sequence[JobState],
-        change: Callable[[sa.Connection, Snapshot, float], T],
+        change: Callable[[sa.Connection, Snapshot], T],
         *,
         claimant: Job | None,
     ) -> T:
@@ -156,13 +152,11 @@ class Line:
             if claimant:
                 self.release(claimant)  # An earlier try at this transaction has been rolled back.
             lock_order(state, conn)
-            began = time.monotonic()
             snapshot = read_snapshot(state, conn, own)
-            read_seconds = time.monotonic() - began
             if lost := list(filter(self._has_lost_its_process, snapshot.jobs)):
-                _revoke_leases(state, conn, lost)
+                _revoke_leases(state, conn, lost, self._settings.lease_duration)
                 snapshot = read_snapshot(state, conn, own)
-            return change(conn, snapshot, read_seconds)
+            return change(conn, snapshot)
 
         try:
             return state.database.write(write)
@@ -217,14 +211,11 @@ class Line:
             instance=instance_name(),
         )
 
-    def _start(
-        self, state: State, conn: sa.Connection, job: JobState, run: Run, read_seconds: float, *, is_manual: bool
-    ) -> Checkpoint:
+    def _start(self, state: State, conn: sa.Connection, job: JobState, run: Run, *, is_manual: bool) -> Checkpoint:
         """Take the lease, and store the start of a try. `run` is new if it has no id."""
         if job.lease is None or job.lease_token is None:
             raise Contention("The job's lease is not stored yet.", "Try again.")
-        extension = timedelta(seconds=min(_READS_IN_AN_EXTENSION * read_seconds, _LONGEST_EXTENSION))
-        lease = Lease(state, job.lease, job.lease_token + 1, self._settings.lease_duration + extension)
+        lease = Lease(state, job.lease, job.lease_token + 1, self._settings.lease_duration)
         lease.take(conn, job.name)
         self._claimed.add(job.name)
         if run.id:
@@ -263,9 +254,19 @@ def _only_changes(stored: JobState, job: JobState) -> dict[str, datetime | None]
     return {column: value for column, value in place_in_line(job).items() if value != before[column]}
 
 
-def _revoke_leases(state: State, conn: sa.Connection, jobs: Sequence[JobState]) -> None:
-    """Their processes may be only frozen, and must not wake up beside another run."""
-    revoked = {lease for lease in {job.holder.lease for job in jobs if job.holder} if revoke(state, conn, lease)}
+def _revoke_leases(state: State, conn: sa.Connection, jobs: Sequence[JobState], grace: timedelta) -> None:
+    """Their processes may be only frozen, and must not wake up beside another run.
+
+    A command cannot be resumed, so another process's lease for one first gets `grace`.
+    """
+    revoked = set()
+    for job in jobs:
+        assert job.holder
+        may_be_alive = job.definition.is_command and job.holder.instance != instance_name()
+        if may_be_alive and extend_once(state, conn, job.holder.lease, grace):
+            continue
+        if revoke(state, conn, job.holder.lease):
+            revoked.add(job.holder.lease)
     for job in jobs:
         if job.holder and job.holder.lease in revoked:
             for run in job.open_runs:

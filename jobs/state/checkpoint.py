@@ -44,7 +44,7 @@ class Checkpoint:
         """`job` and `run` are as they were when this try began."""
         self.state, self.lease, self.job, self.run, self.is_manual = lease.state, lease, job, run, is_manual
         self.counts, self.position, self.steps, self.postponed = run.counts, run.position, run.steps, postponed
-        self.renewed_at = time.monotonic()
+        self.renewed_at, self.renewed_for = time.monotonic(), lease.duration
         self._updating = threading.Lock()
 
     def commit(
@@ -136,7 +136,7 @@ class Checkpoint:
 
     def _committed(self, progress: Progress, postponed: dict[int, str], *, has_renewed: bool) -> None:
         if has_renewed:
-            self.renewed_at = time.monotonic()
+            self.renewed_at, self.renewed_for = time.monotonic(), self.lease.duration
         with self._updating:  # two batches and a renewal may overlap
             self.counts += progress.counts
             self.position = progress.position or self.position

@@ -7,6 +7,7 @@ lease cannot commit, however long it was frozen.
 import os
 import secrets
 import socket
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -15,11 +16,12 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from jobs.errors import Busy, LeaseLost
-from jobs.state.schema import LEASES
+from jobs.state.schema import JOB_STATES, LEASES
 from jobs.state.tables import State
 
 ORDER = "/order"  # a row that nobody holds: claims lock it, and so go one at a time
 _OF_A_PROCESS = "/process/"
+_ROUND_TRIPS_IN_A_LEASE, _LONGEST_ON_A_SLOW_LINK = 50, timedelta(minutes=1)
 
 
 @cache
@@ -77,6 +79,22 @@ def revoke(state: State, conn: sa.Connection, name: str) -> bool:
     return bool(conn.execute(update.values(expires_at=0, token=leases.c.token + 1)).rowcount)
 
 
+def extend_once(state: State, conn: sa.Connection, name: str, duration: timedelta) -> bool:
+    """Give a lease that has run out more time, unless it has not been renewed since it last got that.
+
+    A lock on our tables, as during a dump, keeps a live holder from renewing. This gives it the chance afterwards.
+    """
+    leases, jobs = state.table(LEASES), state.table(JOB_STATES)
+    expires_at = sa.select(leases.c.expires_at).where(leases.c.queue == name)
+    had_its_chance = sa.select(jobs.c.job).where(jobs.c.lease == name, jobs.c.lease_extended_to.in_(expires_at))
+    if conn.scalar(had_its_chance.limit(1)):
+        return False
+    has_run_out = (leases.c.queue == name) & leases.c.expires_at.between(1, state.database.clock)
+    if conn.execute(leases.update().where(has_run_out).values(expires_at=_end(state, duration))).rowcount:
+        conn.execute(jobs.update().where(jobs.c.lease == name).values(lease_extended_to=conn.scalar(expires_at)))
+    return True
+
+
 def renew_process_lease(state: State, conn: sa.Connection, duration: timedelta) -> None:
     """Say that this process's local commands are still running. It keeps nobody out, so it needs no token."""
     leases, name = state.table(LEASES), _OF_A_PROCESS + instance_name()
@@ -89,7 +107,7 @@ def renew_process_lease(state: State, conn: sa.Connection, duration: timedelta) 
         state.insert(conn, leases, queue=name, holder=instance_name(), expires_at=_end(state, duration))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lease:
     state: State
     name: str
@@ -106,20 +124,31 @@ class Lease:
             "token": self.token,
             "expires_at": _end(self.state, self.duration),
         }
+        began = time.monotonic()
         if not conn.execute(leases.update().where(is_free).values(values)).rowcount:
             raise Busy("Another run has just taken the lease. Try again.")
+        self._lengthen_if_slow(conn, time.monotonic() - began)
 
     def renew(self, conn: sa.Connection) -> None:
         """Raises if the lease is lost. It locks the lease's row, so no one can take over before this commits."""
+        began = time.monotonic()
         self._set_end(conn, _end(self.state, self.duration), self.state.table(LEASES).c.expires_at > 0)
+        self._lengthen_if_slow(conn, time.monotonic() - began)
 
     def give_back(self, conn: sa.Connection) -> None:
         self._set_end(conn, 0, sa.true())
 
+    def _lengthen_if_slow(self, conn: sa.Connection, round_trip: float) -> None:
+        """On a slow link a short lease would run out before it could be renewed."""
+        needed = min(timedelta(seconds=_ROUND_TRIPS_IN_A_LEASE * round_trip), _LONGEST_ON_A_SLOW_LINK)
+        if needed > 1.5 * self.duration:
+            self.duration = needed
+            self._set_end(conn, _end(self.state, needed), sa.true())
+
     def _set_end(self, conn: sa.Connection, end: sa.ColumnElement[int] | int, only_if: sa.ColumnElement[bool]) -> None:
         leases = self.state.table(LEASES)
         update = leases.update().where(leases.c.queue == self.name, leases.c.token == self.token, only_if)
-        if not conn.execute(update.values(expires_at=end)).rowcount:
+        if self.state.is_outdated or not conn.execute(update.values(expires_at=end)).rowcount:
             raise LeaseLost
 
 

@@ -2,15 +2,18 @@
 
 import io
 import random
+import re
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import sqlalchemy as sa
 
 from jobs.db.database import Database
+from jobs.db.dialect import Command
 from jobs.errors import (
     Busy,
     DatabaseError,
@@ -24,6 +27,7 @@ from jobs.errors import (
 )
 from jobs.state.daemons import live_daemons
 from jobs.state.leases import live_holders
+from jobs.state.schema import TABLES
 from jobs.state.tables import State
 
 if TYPE_CHECKING:
@@ -60,17 +64,18 @@ def stored_revision(database: Database, schema: str | None) -> str | None:
     return revision
 
 
-def migrate(database: Database, schema: str | None) -> bool:
-    """Whether there was anything to do."""
+def migrate(database: Database, schema: str | None, *, is_asked_for: bool = False) -> bool:
+    """Create or upgrade our tables. Returns whether there was anything to do."""
     tries = 0
     while (revision := stored_revision(database, schema)) != REVISIONS[-1]:
         tries += 1
         if revision:
             _require_no_older_process(State(database, schema, ""))
+        refuse_row_security(State(database, schema, ""))
+        if not is_asked_for:
+            refuse_to_stop_subscribers(database, schema)
         try:
-            with database.migrating() as conn:
-                if schema and not sa.inspect(conn).has_schema(schema):
-                    conn.execute(sa.schema.CreateSchema(schema, if_not_exists=True))
+            with _changing_tables(database, schema) as conn:
                 _forget_overtaken_versions(conn, schema)
                 _upgrade(schema, "head", connection=conn)
             return True
@@ -82,6 +87,58 @@ def migrate(database: Database, schema: str | None) -> bool:
                 raise
             time.sleep(random.uniform(0.2, 0.6))
     return tries > 0
+
+
+def repair(database: Database, schema: str | None) -> bool:
+    """Create those of our tables that somebody has dropped. Returns whether there were any."""
+    with database.connect() as conn:
+        present = sa.inspect(conn).get_table_names(schema)
+    missing = [table.name for table in TABLES.tables.values() if table.name not in present]
+    if missing:
+        with _changing_tables(database, schema) as conn:
+            for statement in table_definitions(database, schema):
+                if any(f"{name} (" in statement for name in missing):
+                    conn.exec_driver_sql(statement)
+    return bool(missing)
+
+
+def refuse_to_stop_subscribers(database: Database, schema: str | None) -> None:
+    with database.connect() as conn:
+        names = database.dialect.publications(conn, schema)
+    if names:
+        raise StateError(
+            f"The publication `{names[0]}` would include recrawl's new tables, and a subscriber stops at a table that "
+            "it lacks. Apply the output of `recrawl migrate --sql --schema-only` on each subscriber, and then run "
+            "`recrawl migrate`."
+        )
+
+
+def refuse_row_security(state: State) -> None:
+    """Without a policy the tables would seem empty."""
+    with state.database.connect() as conn:
+        for name in (VERSION_TABLE, *(table.name for table in TABLES.tables.values())):
+            allowed = state.database.dialect.row_security(conn, name, state.schema)
+            if allowed is not None and len(allowed) < len(get_args(Command)):
+                raise StateError(
+                    f"`{name}` has row-level security, which hides its rows from this account. "
+                    "Turn that off for the recrawl_* tables, or give the account a policy for all commands."
+                )
+
+
+@contextmanager
+def _changing_tables(database: Database, schema: str | None) -> Iterator[sa.Connection]:
+    with database.migrating() as conn:
+        if schema and not sa.inspect(conn).has_schema(schema):
+            conn.execute(sa.schema.CreateSchema(schema, if_not_exists=True))
+        for statement in _use(database, schema):
+            conn.exec_driver_sql(statement)
+        yield conn
+
+
+def _use(database: Database, schema: str | None) -> list[str]:
+    """A MySQL replica filters DDL by the session's database, and not by the table's."""
+    quote = database.engine.dialect.identifier_preparer.quote_schema
+    return [f"USE {quote(schema)}"] if schema and database.url.family == "mysql" else []
 
 
 def _require_no_older_process(state: State) -> None:
@@ -115,6 +172,7 @@ def _forget_overtaken_versions(conn: sa.Connection, schema: str | None) -> None:
 
 def verify_grants(state: State) -> None:
     """The server checks the grants for a statement that it only plans."""
+    refuse_row_security(state)
     try:
         with state.database.connect() as conn:
             for table in map(conn.dialect.identifier_preparer.format_table, state.metadata.tables.values()):
@@ -136,7 +194,13 @@ def migration_sql(database: Database, schema: str | None, start: str | None) -> 
     script, dialect = io.StringIO(), database.engine.dialect
     target = f"{start}:head" if start else "head"
     _upgrade(schema, target, dialect_name=dialect.name, output_buffer=script, literal_binds=True)
-    return script.getvalue()
+    return "".join(f"{statement};\n\n" for statement in _use(database, schema)) + script.getvalue()
+
+
+def table_definitions(database: Database, schema: str | None) -> list[str]:
+    """The statements that create our tables where they are missing, and put nothing in them."""
+    definitions = re.findall(r"CREATE TABLE (?:IF NOT EXISTS )?(.*?);\n", migration_sql(database, schema, None), re.S)
+    return [f"CREATE TABLE IF NOT EXISTS {definition}" for definition in definitions]
 
 
 def _upgrade(schema: str | None, target: str, **options: object) -> None:

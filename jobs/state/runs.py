@@ -143,8 +143,8 @@ def delete_runs(state: State, conn: sa.Connection, run_ids: Collection[int]) -> 
 
 
 def storable(message: str) -> str:
-    """A message may quote the crawler's data, and PostgreSQL stores no NUL."""
-    return message[:_LONGEST_MESSAGE].replace("\0", "").encode(errors="replace").decode()
+    """A message may quote the crawler's data, in any length and with bytes that are not text."""
+    return message[:_LONGEST_MESSAGE].encode(errors="replace").decode()
 
 
 def _read(state: State, conn: sa.Connection, where: Condition, limit: int | None) -> list[Run]:

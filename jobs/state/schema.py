@@ -8,7 +8,7 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from config.times import from_ms, to_ms
-from jobs.db.dialect import SqlType
+from jobs.db.dialect import SERVER_CODEC, SqlType
 
 TABLES = sa.MetaData()
 
@@ -24,20 +24,31 @@ class Instant(sa.TypeDecorator[datetime]):
         return None if value is None else from_ms(value)
 
 
+class Text(sa.TypeDecorator[str]):
+    """A character that the database cannot hold is stored as `?`. PostgreSQL holds no NUL."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        codec = getattr(dialect, SERVER_CODEC, "utf-8")
+        return value and value.replace("\0", "?").encode(codec, errors="replace").decode(codec)
+
+
 def _table(name: str, /, **types: type[SqlType]) -> sa.Table:
     columns = (sa.Column(column, kind, primary_key=column == "id") for column, kind in types.items())
-    return sa.Table(f"recrawl_{name}", TABLES, sa.Column("queue", sa.Text), *columns)
+    return sa.Table(f"recrawl_{name}", TABLES, sa.Column("queue", Text), *columns)
 
 
 # Jobs and their runs
 
 JOB_STATES = _table(  # `JobState` says what the columns mean.
     "job_states",
-    job=sa.Text,
-    definition=sa.Text,
-    fingerprint=sa.Text,
-    lease=sa.Text,
-    schedule=sa.Text,
+    job=Text,
+    definition=Text,
+    fingerprint=Text,
+    lease=Text,
+    schedule=Text,
     scheduled_since=Instant,
     paused_until=Instant,
     last_success_at=Instant,
@@ -51,8 +62,9 @@ JOB_STATES = _table(  # `JobState` says what the columns mean.
     scheduled_run_id=sa.BigInteger,
     manual_run_id=sa.BigInteger,
     whole_since=Instant,
-    failure=sa.Text,
-    stall=sa.Text,
+    lease_extended_to=sa.BigInteger,
+    failure=Text,
+    stall=Text,
     tries_success=sa.BigInteger,
     tries_partial=sa.BigInteger,
     tries_failure=sa.BigInteger,
@@ -61,53 +73,51 @@ JOB_STATES = _table(  # `JobState` says what the columns mean.
     last_rows=sa.BigInteger,
 )
 # Here `queue` holds the lease's name. `expires_at` is 0 once the lease has been given back.
-LEASES = _table("leases", holder=sa.Text, job=sa.Text, token=sa.BigInteger, expires_at=sa.BigInteger)
+LEASES = _table("leases", holder=Text, job=Text, token=sa.BigInteger, expires_at=sa.BigInteger)
 RUNS = _table(
     "runs",
     id=sa.Integer,
-    job=sa.Text,
+    job=Text,
     slot=Instant,  # the scheduled time, where it must be unique; a local command runs on every host
     scheduled_at=Instant,
     started_at=Instant,
     finished_at=Instant,
     duration_seconds=sa.Double,
-    status=sa.Text,  # a `RunState`
-    instance=sa.Text,
-    only_host=sa.Text,
+    status=Text,  # a `RunState`
+    instance=Text,
+    only_host=Text,
     tries=sa.Integer,
     retry_at=sa.BigInteger,  # on the database's clock
-    position=sa.Text,
+    position=Text,
     rows_locked=sa.BigInteger,
-    error_code=sa.Text,
-    error_message=sa.Text,
+    error_code=Text,
+    error_message=Text,
     rows_affected=sa.BigInteger,
 )
-RUN_FACTS = _table("run_facts", run_id=sa.BigInteger, facts=sa.Text)
-POSTPONED_KEYS = _table("locked_keys", id=sa.Integer, run_id=sa.BigInteger, key_list=sa.Text)
-JOB_DAYS = _table("job_days", job=sa.Text, day=sa.Integer, totals=sa.Text)
+RUN_FACTS = _table("run_facts", run_id=sa.BigInteger, facts=Text)
+POSTPONED_KEYS = _table("locked_keys", id=sa.Integer, run_id=sa.BigInteger, key_list=Text)
+JOB_DAYS = _table("job_days", job=Text, day=sa.Integer, totals=Text)
 
 # Daemons
 
 DAEMONS = _table(
     "daemons",
-    instance=sa.Text,
-    version=sa.Text,
+    instance=Text,
+    version=Text,
     started_at=Instant,
     seen_at=Instant,
     alive_until=sa.BigInteger,
-    settings=sa.Text,
-    failing_commands=sa.Text,
+    settings=Text,
+    failing_commands=Text,
 )
-NOTICES = _table(
-    "notices", subject=sa.Text, kind=sa.Text, since=Instant, told_at=Instant, sender=sa.Text, serial=sa.BigInteger
-)
+NOTICES = _table("notices", subject=Text, kind=Text, since=Instant, told_at=Instant, sender=Text, serial=sa.BigInteger)
 
 # Released URLs and their hosts
 
 ATTEMPTS = _table(
     "url_states",
     key_id=sa.BigInteger,
-    key_text=sa.Text,
+    key_text=Text,
     url_crc=sa.BigInteger,  # so that the attempts do not pass to another URL that reuses the key
     attempts=sa.Integer,
     released_at=sa.BigInteger,
@@ -118,17 +128,17 @@ OPEN_RELEASES = _table(
     id=sa.BigInteger,
     run_id=sa.BigInteger,
     released_at=sa.BigInteger,
-    key_list=sa.Text,
-    host_list=sa.Text,
+    key_list=Text,
+    host_list=Text,
 )
-HOST_RELEASES = _table("host_releases", id=sa.BigInteger, counts=sa.Text)
+HOST_RELEASES = _table("host_releases", id=sa.BigInteger, counts=Text)
 HOSTS = _table(
     "host_states",
     host_id=sa.BigInteger,
-    host=sa.Text,
-    state=sa.Text,
+    host=Text,
+    state=Text,
     released_at=sa.BigInteger,  # this column and the next repeat what queries need of the state
     is_down=sa.Integer,
 )
-CRAWLERS = _table("crawlers", pace=sa.Text)
-DAYS = _table("days", day=sa.Integer, totals=sa.Text)
+CRAWLERS = _table("crawlers", pace=Text)
+DAYS = _table("days", day=sa.Integer, totals=Text)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from jobs.db.database import Database
 from jobs.errors import MigrationDue, ReadOnly
 from jobs.state.migrate import REVISIONS, migrate, stored_revision, verify_grants
+from jobs.state.queue_name import QueueName, adopt
 from jobs.state.tables import State
 
 
@@ -17,43 +18,43 @@ class StateStore:
         *,
         is_enabled: bool,
         find_schema: Callable[[], str | None],
-        find_queue_name: Callable[[], str],
+        find_queue_name: Callable[[], QueueName],
     ) -> None:
         self._database, self.is_enabled = database, is_enabled
         self._find_schema, self._find_queue_name = find_schema, find_queue_name
         self._in_memory: list[Database] = []
         self._opening = threading.Lock()
         self._open: State | None = None
-        self._queue_name: str | None = None
+        self._queue_name: QueueName | None = None
 
     @property
     def schema(self) -> str | None:
         return self._find_schema()
 
-    def queue_name(self) -> str:
+    def queue_name(self) -> QueueName:
         """Raises MappingError if the URL table is needed, and is not there."""
         self._queue_name = self._queue_name or self._find_queue_name()
         return self._queue_name
 
-    def migrate(self) -> bool:
-        """Create or upgrade our tables. Returns whether there was anything to do."""
-        return self.is_enabled and migrate(self._database, self.schema)
-
     def upgrade(self) -> None:
         """Migrate our tables if an earlier release made them. It creates none where there are none."""
         if self.is_enabled and stored_revision(self._database, self.schema):
-            self.migrate()
+            migrate(self._database, self.schema)
 
     def for_writing(self) -> State:
+        """Open the state in the database that the settings name now, and migrate it if need be."""
+        self._database.follow_settings()
         with self._opening:
+            if self._open and self._open.is_outdated:
+                self._open = self._queue_name = None
             self._open = self._open or (self._migrated() if self.is_enabled else self.scratch())
             return self._open
 
     def for_reading(self, queue_name: str | None = None) -> State:
         """It changes nothing in the database. Before the first migration, the state is empty."""
         if self._open or not self.is_enabled:
-            return self.for_writing()
-        name, revision = queue_name or self.queue_name(), stored_revision(self._database, self.schema)
+            return self._open or self.for_writing()
+        name, revision = queue_name or self.queue_name().name, stored_revision(self._database, self.schema)
         if revision not in (None, REVISIONS[-1]):
             raise MigrationDue(
                 f"The recrawl_* tables are at version {revision}, and this release needs {REVISIONS[-1]}. "
@@ -73,8 +74,10 @@ class StateStore:
 
     def _migrated(self) -> State:
         self.upgrade()  # What they hold may be needed for the queue's name.
-        state = State(self._database, self.schema, self.queue_name())
-        self.migrate()
+        state = State(self._database, self.schema, self.queue_name().name)
+        migrate(self._database, self.schema)
         with suppress(ReadOnly):  # it is the writes that report this
             verify_grants(state)
+            for former in self.queue_name().formers:
+                adopt(state, former)
         return state

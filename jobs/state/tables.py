@@ -22,8 +22,13 @@ def _tables_in(schema: str | None) -> sa.MetaData:
 class State:
     def __init__(self, database: Database, schema: str | None, queue: str) -> None:
         self.database, self.schema, self.queue = database, schema, queue
-        self.metadata = _tables_in(schema)
+        self.metadata, self._moves = _tables_in(schema), database.moves
         self._tables = {table.name: table for table in self.metadata.tables.values()}
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the database has moved since this was opened. The new one may hold something else."""
+        return self._moves != self.database.moves
 
     def table(self, declared: sa.Table) -> sa.Table:
         """The declared table, in the schema that this queue uses."""

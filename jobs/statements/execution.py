@@ -116,7 +116,7 @@ class Execution:
         return _rows_changed(self._statements[: statement.number], self._checkpoint.steps[: statement.number])
 
     def _run_on_one_session(self, blocks: Sequence[PlannedBlock]) -> None:
-        cursor_on(self._ctx, key_names=())  # it raises if the first of them has begun in batches
+        cursor_on(self._ctx, key=None)  # it raises if the first of them has begun in batches
         self._throttle.wait()
         self._checkpoint.note_whole_since(self._ctx.clock())
         with self._database.plain_session(self._ctx.seconds_left, self._ctx.check_in) as session:

@@ -90,10 +90,10 @@ class BatchWriter:
         # One statement will do where nobody needs to know which rows it wrote. If it meets a lock, lock first.
         if change.can_skip_locking_read and batch.remember is None and not place.progress.revisited:
             with suppress(Contention):
-                self._commit(in_one_statement, place, batch.counts, would_write=lambda: len(batch.keys))
+                self._commit(in_one_statement, place, batch.counts, keys=len(batch.keys))
                 return
         try:
-            self._commit(locking_first, place, batch.counts, would_write=lambda: len(batch.keys))
+            self._commit(locking_first, place, batch.counts, keys=len(batch.keys))
         except Contention as error:
             now = time.monotonic()
             self._locked_out = _LockedOut(self._locked_out.since if self._locked_out else now, now, error)
@@ -113,7 +113,7 @@ class BatchWriter:
             return [key for page in Pager(change.table, change.key, change.condition).pages(*span) for key in page.keys]
 
         try:
-            return self._commit(write, place, Counts(), would_write=lambda: len(read_keys()))
+            return self._commit(write, place, Counts(), count_rows=lambda: len(read_keys()))
         except TooSlow:
             self._start_small_again()
         except (Contention, RowRefused):
@@ -143,9 +143,10 @@ class BatchWriter:
         place: Place,
         left_out: Counts,
         *,
-        would_write: Callable[[], int],
+        keys: int = 0,
+        count_rows: Callable[[], int] | None = None,
     ) -> int:
-        """One transaction. Returns the rows written."""
+        """One transaction, for so many `keys`, or for a span whose rows can be counted. Returns the rows written."""
         rows, work_seconds, ready_at = 0, 0.0, 0.0
 
         def transaction(conn: sa.Connection) -> Progress:
@@ -162,12 +163,12 @@ class BatchWriter:
 
         def dry_run() -> Progress:
             nonlocal rows
-            rows = would_write()
+            rows = count_rows() if count_rows else keys
             return replace(place.progress, counts=left_out + Counts(rows))
 
         self._ctx.writer.commit(transaction, would=dry_run)
         self._locked_out = None
-        self._pace.observe(rows, work=work_seconds, overhead=time.monotonic() - ready_at if ready_at else 0)
+        self._pace.observe(keys or rows, work=work_seconds, overhead=time.monotonic() - ready_at if ready_at else 0)
         return rows
 
 

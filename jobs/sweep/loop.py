@@ -13,7 +13,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from jobs.db.database import LOCK_PATIENCE, retry_on_lock
-from jobs.db.key import Key, load_keys
+from jobs.db.key import Key, KeyIndex, load_keys
 from jobs.errors import MappingError, RowRefused
 from jobs.position import Cursor, Position
 from jobs.result import Report
@@ -72,15 +72,16 @@ def sweep(
     return _Sweep(ctx, Throttle(ctx, throttles), change, selection, rows_of_earlier_steps).run()
 
 
-def cursor_on(ctx: RunContext, key_names: tuple[str, ...]) -> Cursor | None:
-    """None for a run that has had no batch yet. `key_names` is the key that the run would follow now."""
+def cursor_on(ctx: RunContext, key: KeyIndex | None) -> Cursor | None:
+    """None for a run that has had no batch yet. `key` is the one that the run would follow now."""
     position = ctx.checkpoint.position
-    if position.cursor is None or position.cursor.key_names == key_names:
-        return position.cursor
-    before, now = (f"({', '.join(names)})" if names else "no key" for names in (position.cursor.key_names, key_names))
+    if (cursor := position.cursor) is None:
+        return None
+    if key and cursor.key_names == tuple(key.names) and (cursor.upto is None or key.fits(cursor.upto)):
+        return cursor
     ctx.checkpoint.record(Progress(position=Position(position.step)))  # so that no later run tries to finish this one
     raise MappingError(
-        f"The table's key changed in mid-run, from {before} to {now}, so this run cannot go on. "
+        f"The table's key changed in mid-run, from ({', '.join(cursor.key_names)}) or in its type, so this run ends. "
         "A NULL in a unique column does that too. The next run starts afresh."
     ).as_final()
 
@@ -105,7 +106,7 @@ class _Sweep:
 
     def run(self) -> Report:
         change, key_names = self._change, tuple(self._change.key.names)
-        cursor = cursor_on(self._ctx, key_names)
+        cursor = cursor_on(self._ctx, change.key)
         if cursor is None:
             cursor = Cursor(key_names, None, retry_on_lock(Pager(change.table, change.key, change.condition).last_key))
         if not cursor.is_finished:

@@ -148,12 +148,13 @@ def schedule(session: Session, start: str | None, count: int) -> None:
 
 @recrawl.command(epilog=examples("recrawl migrate", "recrawl migrate --sql > for-the-dba.sql"))
 @click.option("--sql", "print_sql", is_flag=True, help="Print the statements for a DBA, and change nothing.")
+@click.option("--schema-only", is_flag=True, help="Print only the tables' definitions, for a PostgreSQL subscriber.")
 @reporting
-def migrate(session: Session, print_sql: bool) -> None:
-    """Create or upgrade recrawl's own tables."""
+def migrate(session: Session, print_sql: bool, schema_only: bool) -> None:
+    """Create, upgrade or repair recrawl's own tables."""
     from scheduler.cli import operating
 
-    operating.migrate(session, print_sql=print_sql)
+    operating.migrate(session, print_sql=print_sql or schema_only, is_schema_only=schema_only)
 
 
 @recrawl.command(epilog=examples("RECRAWL_NOTIFY_URL=ntfys://ntfy.example/crawler recrawl notify"))

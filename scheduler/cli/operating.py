@@ -54,7 +54,7 @@ def _consequences(connected: Connected, name: str) -> Iterator[str]:
             yield f"These jobs change the same table, and go on unless you pause them too: {', '.join(going_on)}."
 
 
-def migrate(session: Session, *, print_sql: bool) -> None:
+def migrate(session: Session, *, print_sql: bool, is_schema_only: bool) -> None:
     config = session.load()
     assembly = session.open(config if config.settings.cooldown_enabled else stateful(config))
     try:
@@ -63,7 +63,7 @@ def migrate(session: Session, *, print_sql: bool) -> None:
         if not print_sql:  # the statements can be printed without a database
             raise
     if print_sql:
-        script = setup_sql(assembly)
+        script = setup_sql(assembly, is_schema_only=is_schema_only)
         session.show({"sql": script}, map(Verbatim, script.expandtabs(4).splitlines()))
     else:
         changed = create_tables(assembly)

@@ -16,7 +16,7 @@ import structlog
 from config.errors import RecrawlError, SettingsError
 from config.times import utc_now
 from jobs.assembly import Assembly
-from jobs.errors import Denied, MappingError, ReadOnly
+from jobs.errors import Contention, Denied, MappingError, ReadOnly
 from jobs.result import Counts, Failure, Run
 from jobs.run.job import Job
 from jobs.run.listener import Listener
@@ -152,7 +152,8 @@ class DatabaseJobs:
         try:
             run = self._runner.run_due(job, with_preflight=job.name in self._refused)
         except RecrawlError as error:
-            self._report_unclaimed(job, error)
+            if not isinstance(error, Contention):  # After a lock, the time may still join the line.
+                self._report_unclaimed(job, error)
             return self._outage.failed(job.name, error)
         self._accounted_until[job.name] = now
         self._outage.clear(job.name)

@@ -49,8 +49,8 @@ class Registration:
             jobs=[job.name for job in self._job_list.jobs],
             failing_commands=failing_commands,
         )
-        state = self._store.for_writing()
         try:
+            state = self._store.for_writing()
             with self._writing:
                 if not self._has_stopped:
                     state.database.write(lambda conn: record_alive(state, conn, daemon, self._life))

@@ -1,4 +1,4 @@
-"""The Prometheus gauges. They are worked out at each scrape, from memory."""
+"""The Prometheus gauges, and the counters that our tables keep. They are worked out at each scrape, from memory."""
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from config.times import utc_now
 from jobs.queue.policy.decision import by_reason
-from jobs.result import Throttled
+from jobs.result import ENDINGS, Throttled
 from jobs.run.health import JobHealth, health_of_jobs
 from jobs.run.job import Job
 from jobs.state.leases import instance_name
@@ -22,7 +22,11 @@ from scheduler.observe.own_runs import OwnRuns
 from scheduler.observe.queue_counter import QueueCounts
 
 _JOB = ("job_name",)
-_GAUGES = {
+_METRICS = {
+    "history_runs_total": ("Tries at a run, as our tables count them.", (*_JOB, "status")),
+    "history_rows_affected_total": ("Rows that runs have changed, as our tables count them.", _JOB),
+    "log_lines_dropped_total": ("Log lines that were dropped because nothing read them.", ()),
+    "job_last_run_rows_affected": ("Rows that the job's last run changed.", _JOB),
     "job_last_success_timestamp_seconds": ("When the job last succeeded.", _JOB),
     "job_next_run_timestamp_seconds": ("The job's next scheduled time.", _JOB),
     "job_overdue_seconds": ("Time since the first scheduled time that no success has followed.", _JOB),
@@ -63,18 +67,20 @@ class Gauges(Collector):
 
     def collect(self) -> Iterator[Metric]:
         families = {
-            name: GaugeMetricFamily(f"recrawl_{name}", text, labels=labels) for name, (text, labels) in _GAUGES.items()
+            name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+                f"recrawl_{name}", text, labels=labels
+            )
+            for name, (text, labels) in _METRICS.items()
         }
         for name, value, *labels in self._samples(utc_now()):
             if value is not None:
                 families[name].add_metric(labels, value.timestamp() if isinstance(value, datetime) else float(value))
         yield from (family for family in families.values() if family.samples)
-        text = "Log lines that were dropped because nothing read them."
-        yield CounterMetricFamily("recrawl_log_lines_dropped", text, value=logs.dropped_lines())
 
     def _samples(self, now: datetime) -> Iterator[Sample]:
         yield "build_info", 1, self._version, platform.python_version()
         yield "queue_info", 1, self._queue
+        yield "log_lines_dropped_total", logs.dropped_lines()
         readings = self._read()
         health = health_of_jobs(readings.snapshot, now)
         for job in readings.jobs:
@@ -82,6 +88,11 @@ class Gauges(Collector):
                 yield from self._job_samples(
                     job, health[job.name], now, is_known=readings.has_stored_state or job.is_local
                 )
+        for name, stored in readings.snapshot.ours.items():
+            if readings.has_stored_state and stored.has_daemon:
+                yield from (("history_runs_total", stored.tries[status], name, status) for status in ENDINGS)
+                yield "history_rows_affected_total", stored.rows, name
+                yield "job_last_run_rows_affected", stored.last_rows, name
         yield "database_up", readings.database_is_up
         if readings.has_stored_state:
             yield "crawler_stalled", any(each.job.stall for each in health.values())

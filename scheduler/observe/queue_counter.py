@@ -72,7 +72,8 @@ class QueueCounter:
         """Read the held counts again if a reset has ended since the last snapshot, on whichever daemon."""
         resets = snapshot.ours[ResetJob.name].tries.total()
         if resets != self._resets_seen:
-            state = self._assembly.store.for_writing()
-            with suppress(RecrawlError), state.database.connect() as conn:
-                last = last_complete_run(state, conn, ResetJob.name)
+            with suppress(RecrawlError):
+                state = self._assembly.store.for_writing()
+                with state.database.connect() as conn:
+                    last = last_complete_run(state, conn, ResetJob.name)
                 self.counts.held, self._resets_seen = last.counts.held if last else None, resets

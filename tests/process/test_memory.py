@@ -3,6 +3,7 @@
 import zlib
 
 import pytest
+from psycopg.types.datetime import DateLoader
 
 from benchmarks.retries import measured
 from jobs.admin import listing
@@ -10,6 +11,7 @@ from jobs.admin.forecast import Forecast
 from jobs.queue.tables.hosts import host_of_entry, host_of_url
 from tests.conftest import first_install, only
 from tests.database.test_retries import START
+from tests.support.sql_jobs import write_jobs
 
 pytestmark = pytest.mark.slow
 
@@ -65,3 +67,13 @@ def test_long_urls_are_read_whole_though_a_page_holds_only_their_start(crawl):
             assert queue.urls().read([1, 2, 3, 4, 5]).url_crcs == [zlib.crc32(url.encode()) for url in urls]
             listed = [(row.url, row.host) for row in listing.skipped_urls(Forecast(queue, (), START))]
         assert listed == [*((url, "a.example") for url in urls), ("", None)]
+
+
+@only("postgres")
+def test_a_connection_leaves_no_class_behind(crawl, tmp_path):
+    """psycopg keeps each class of loader that it has seen."""
+    write_jobs(crawl, tmp_path, job="SELECT 1")
+    crawl.run("job")
+    before = len(DateLoader.__subclasses__())
+    crawl.run("job")
+    assert len(DateLoader.__subclasses__()) == before

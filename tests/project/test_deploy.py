@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -15,6 +15,7 @@ import yaml
 from config.loading import load
 from config.settings import Settings, variable
 from tests.conftest import first_install, only, program
+from tests.support.crawl import RARELY
 from tests.support.kubernetes import api_server, cluster_tool
 from tests.support.processes import EXECUTABLE, ROOT, environment, http_get
 from tests.support.servers import free_port, wait_for
@@ -98,27 +99,66 @@ def test_every_alert_names_its_queue_and_has_an_action_and_a_passing_case():
         assert re.fullmatch(r"docs/troubleshooting\.md#[a-z-]+", rule["annotations"]["runbook_url"])
 
 
+@contextmanager
+def prometheus(folder, *targets):
+    """A real one that scrapes each second. It gives a function that returns a query's values, by their labels."""
+    scrape = {"job_name": "recrawl", "scrape_interval": "1s", "static_configs": [{"targets": list(targets)}]}
+    (folder / "prometheus.yml").write_text(yaml.dump({"scrape_configs": [scrape]}))
+    address = f"127.0.0.1:{free_port()}"
+    options = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
+
+    def answer(query):
+        with suppress(OSError, ValueError):  # it is still starting
+            series = json.loads(http_get(f"http://{address}/api/v1/query?query={quote(query)}")[1])["data"]["result"]
+            return {tuple(each["metric"].values()): float(each["value"][1]) for each in series}
+        return {}
+
+    with subprocess.Popen([program("prometheus"), *options, f"--web.listen-address={address}"]) as server:
+        try:
+            yield answer
+        finally:
+            server.terminate()
+
+
 @only("mysql")
 @pytest.mark.slow
 def test_every_dashboard_query_returns_data_from_a_real_prometheus(crawl, tmp_path):
     daemon = crawl.create([-1]).with_cooldowns([("h1.example", 600)]).start("serve", reset_schedule="@every 1s")
-    scrape = {"job_name": "recrawl", "scrape_interval": "1s", "static_configs": [{"targets": [daemon.address]}]}
-    (tmp_path / "prometheus.yml").write_text(yaml.dump({"scrape_configs": [scrape]}))
-    address = f"127.0.0.1:{free_port()}"
-    options = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
-
-    def answer(query):
-        with suppress(OSError, ValueError):  # it is still starting
-            return json.loads(http_get(f"http://{address}/api/v1/query?query={quote(query)}")[1])["data"]["result"]
-
     panels = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
-    with subprocess.Popen([program("prometheus"), *options, f"--web.listen-address={address}"]) as prometheus:
-        try:
-            for query in (target["expr"].replace("$job", "recrawl") for panel in panels for target in panel["targets"]):
-                wait_for(lambda: answer(query), what=query)  # noqa: B023
-            wait_for(lambda: answer('recrawl_urls_held{reason="cooldown"} == 1'))
-        finally:
-            prometheus.terminate()
+    with prometheus(tmp_path, daemon.address) as answer:
+        for query in (target["expr"].replace("$job", "recrawl") for panel in panels for target in panel["targets"]):
+            wait_for(lambda: answer(query), what=query)  # noqa: B023
+        wait_for(lambda: answer('recrawl_urls_held{reason="cooldown"} == 1'))
+
+
+@only("postgres")
+@pytest.mark.slow
+def test_the_documented_queries_give_historys_totals_through_restarts_and_kills(crawl, tmp_path):
+    queries = re.findall(r"^# .*\n(.*\))$", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)
+    released, runs, since_success, backlog = queries
+    crawl.create([-1] * 483).settings |= {"reset_schedule": RARELY, "lease_duration": "2s"}
+    crawl.settings["metrics_count_interval"] = "1s"
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
+    with prometheus(tmp_path, *addresses) as answer:
+        daemons = [crawl.start("serve", metrics_address=address) for address in addresses]
+        wait_for(lambda: answer("count(recrawl_history_rows_affected_total)") == {(): 2})
+        crawl.cli("run", "reset")
+        assert [daemon.stop() for daemon in daemons] == [0, 0]
+
+        # A catch-up is killed halfway, and is finished before the next scrape.
+        crawl.sql("UPDATE urls SET visited = -1", "UPDATE recrawl_job_states SET scheduled_since = 0")
+        crawl.start_in_mid_run("serve").kill()
+        daemons = [crawl.start("serve", metrics_address=address) for address in addresses]
+        wait_for(lambda: answer(released) == {(): 966})
+        tries = {("reset", "success"): 2, ("reset", "interrupted"): 1, ("reset", "partial"): 0, ("reset", "failure"): 0}
+        wait_for(lambda: answer(runs) == tries)
+        wait_for(lambda: answer(backlog) == {(): 0})
+        assert answer(since_success)["reset",] < 60
+
+    assert [run["rows_affected"] for run in crawl.history()] == [483, 483]
+    for daemon in daemons:
+        wait_for(lambda: daemon.metric("recrawl_history_rows_affected_total") == 966)  # noqa: B023
+        assert daemon.metric("recrawl_job_last_run_rows_affected") == 483
 
 
 @pytest.mark.cluster

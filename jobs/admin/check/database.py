@@ -9,7 +9,16 @@ from jobs.errors import MappingError, ReadOnly, StateError
 from jobs.result import Finding
 from jobs.run.settings_drift import CONFLICT_REMEDY, conflicts
 from jobs.state.daemons import DaemonRecord
-from jobs.state.migrate import REMEDIES, REVISIONS, stored_revision, verify_grants
+from jobs.state.migrate import (
+    REMEDIES,
+    REVISIONS,
+    refuse_row_security,
+    refuse_to_stop_subscribers,
+    stored_revision,
+    verify_grants,
+)
+from jobs.state.schema import JOB_STATES
+from jobs.state.tables import State
 
 
 def connection_findings(assembly: Assembly) -> Iterator[Finding]:
@@ -23,10 +32,18 @@ def connection_findings(assembly: Assembly) -> Iterator[Finding]:
 def state_findings(assembly: Assembly) -> Iterator[Finding]:
     if not assembly.settings.state_enabled:
         yield Finding("ok", "state", "Off: run one replica only. There is no history or catch-up.")
-    elif (revision := stored_revision(assembly.database, assembly.store.schema)) == REVISIONS[-1]:
+        return
+    with assembly.database.connect() as conn:
+        strangers = assembly.database.dialect.strangers(conn, JOB_STATES.name, assembly.store.schema)
+    if strangers:
+        advice = "Set RECRAWL_STATE_SCHEMA to a schema that they may not use, or revoke their grants."
+        yield Finding("warning", "state", f"{', '.join(strangers)} may write to the recrawl_* tables. {advice}")
+    if (revision := stored_revision(assembly.database, assembly.store.schema)) == REVISIONS[-1]:
         verify_grants(assembly.readable_state())
         yield Finding("ok", "state", f"The recrawl_* tables are at version {REVISIONS[-1]}.")
     else:
+        refuse_row_security(State(assembly.database, assembly.store.schema, ""))
+        refuse_to_stop_subscribers(assembly.database, assembly.store.schema)
         with assembly.database.connect() as conn:
             if not assembly.database.dialect.can_create_tables(conn, assembly.store.schema):
                 raise StateError(f"This account may not create or use the recrawl_* tables. {REMEDIES}")

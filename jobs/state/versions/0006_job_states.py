@@ -24,7 +24,8 @@ def upgrade() -> None:
         sa.Column("lease", sa.String(191)),
         *(sa.Column(name, sa.Text) for name in ("schedule", "stall")),
         sa.Column("failure", LONG_TEXT),
-        *(sa.Column(name, sa.BigInteger) for name in (*TIMES, *LINE, "succeeded_by_hand_at", "last_rows")),
+        *(sa.Column(name, sa.BigInteger) for name in (*TIMES, *LINE, "succeeded_by_hand_at")),
+        *(sa.Column(name, sa.BigInteger) for name in ("lease_extended_to", "last_rows")),
         *_counters("rows_affected", *(f"tries_{status}" for status in STATUSES)),
         sa.PrimaryKeyConstraint("queue", "job"),
     )
