@@ -1,4 +1,4 @@
-"""When simulated hosts are down. Times are hours, and an outage is the range of the whole hours that fall in it.
+"""When simulated hosts are down. An outage is the range of the steps that begin in it.
 
 The figures are those of 186 sites that public monitors watched for 90 days or more: 90 by Upptime status pages
 (ODbL 1.0), and 96 SPARQL endpoints by SmartDataAnalytics/lodservatory (Apache-2.0).
@@ -22,17 +22,17 @@ class Recorded(NamedTuple):
 UPPTIME, SPARQL = Recorded(4.2, 1.5, (0.33, 3.1, 88), 0.16), Recorded(2.8, 1.1, (1.0, 4.0, 278), 0.08)
 
 
-def drawn_from_the_figures(chance, hours):
+def drawn_from_the_figures(chance, steps, steps_in_an_hour):
     """A host is of either group. How often it fails is log-normal among hosts, which fits the mean and the median."""
-    group = chance.choice((UPPTIME, SPARQL))
+    group, hours = chance.choice((UPPTIME, SPARQL)), steps / steps_in_an_hour
     spread = math.sqrt(2 * math.log(group.mean_outages / group.median_outages))
     rate, down, moment = chance.lognormvariate(math.log(group.median_outages), spread) / MONTH, set(), 0
     while (moment := moment + chance.expovariate(rate)) < hours:
         end = moment + _length(group, chance.random())
-        down.update(range(math.ceil(moment), math.ceil(min(end, hours))))
+        down.update(range(math.ceil(moment * steps_in_an_hour), math.ceil(min(end, hours) * steps_in_an_hour)))
         moment = end
     if chance.random() < group.lost_in_a_year * hours / YEAR:
-        down.update(range(chance.randrange(hours), hours))
+        down.update(range(chance.randrange(steps), steps))
     return down
 
 
@@ -42,18 +42,6 @@ def _length(group, share):
     if share < 0.9:
         return median * (p90 / median) ** (math.log(0.5 / (1 - share)) / math.log(5))
     return p90 * (p99 / p90) ** math.log10(0.1 / (1 - share))
-
-
-def long_and_invented(chance, hours):
-    """A host goes down about every 15 days, for a log-normal time with a median of a day. 8% die for good."""
-    down, hour = set(), 0
-    while (hour := hour + round(chance.expovariate(1 / (15 * DAY)))) < hours:
-        length = math.ceil(chance.lognormvariate(math.log(DAY), 1))
-        down.update(range(hour, min(hour + length, hours)))
-        hour += length
-    if chance.random() < 0.08:
-        down.update(range(chance.randrange(hours), hours))
-    return down
 
 
 class Replayed:
@@ -71,13 +59,14 @@ class Replayed:
                     outages.append((int(row["down_from"]) / 3600, int(row["down_to"]) / 3600))
         self._sites = list(sites.items())
 
-    def __call__(self, chance, hours):
+    def __call__(self, chance, steps, steps_in_an_hour):
         """A random stretch of a random site's record, which begins while the site is up."""
+        hours = steps / steps_in_an_hour
         for _ in range(1000):
             (_, first, last), outages = chance.choice(self._sites)
             start = chance.uniform(first, last - hours)
-            spans = [(math.ceil(begin - start), math.ceil(end - start)) for begin, end in outages]
-            down = {hour for begin, end in spans for hour in range(max(begin, 0), min(end, hours))}
+            spans = [[math.ceil((time - start) * steps_in_an_hour) for time in outage] for outage in outages]
+            down = {step for begin, end in spans for step in range(max(begin, 0), min(end, steps))}
             if last - first >= hours and 0 not in down:
                 return down
         raise ValueError(f"The record has no site that was up, and was watched for {hours // DAY} days.")

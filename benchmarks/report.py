@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import simulation, worlds
 from config.times import from_ms, to_ms, utc_now
 from jobs.queue.ledger.days import Day, HostDay, Outage, add_to_day
-from jobs.queue.policy.host_state import DAY
+from jobs.queue.policy.host import DAY
 from jobs.report.review import days_of, review
 from scheduler.cli.report import write_page
 from scheduler.observe import logs
@@ -24,11 +24,11 @@ from tests.support.real_queue import RealQueue
 
 
 def draw(crawl, page):
-    world = worlds.long_outages(60, seed=3, days=28, links=4000)
+    world = worlds.draw(3, worlds.SKIPS_A_COOLING_HOST, days=28, size=6000)
     with crawl.create([]).queue(**simulation.AUTO) as queue:
-        simulation.simulate(world, "auto", RealQueue(crawl, queue))
-        now = from_ms(simulation.START + world.days * DAY - 1)
-        write_page(review(queue, (), days_of(from_ms(simulation.START), now), now), page)
+        simulation.simulate(world, RealQueue(crawl, queue))
+        now = from_ms(simulation.START + world.steps * simulation.STEP - 1)
+        write_page(review(queue, queue.config.retry_rules, days_of(from_ms(simulation.START), now), now), page)
     with opened(shutil.which("chromium"), page) as (shown, _):
         charts = shown.locator(".charts").bounding_box()
         down_to_the_charts = {"x": 0, "y": 0, "width": 960, "height": charts["y"] + charts["height"]}

@@ -15,8 +15,8 @@ from tests.support.crawl import Crawl
 from tests.support.processes import EXECUTABLE
 from tests.support.servers import HOW_TO_GET, SERVERS, binary
 
-PARTS = ("rules", "hourly", "requeue", "memory")
-OUR_RETRY_TABLES = ("url_states", "days", "host_states", "open_releases", "host_releases", "crawlers")
+PARTS = ("rules", "hourly", "hosts", "requeue", "memory")
+OUR_RETRY_TABLES = ("failed_urls", "days", "known_hosts", "releases", "host_releases", "crawlers")
 COOLDOWNS = {"cooldown_enabled": "true", "cooldown_time_format": "epoch"}
 # Runs a command, and then writes its peak memory in KB to stderr.
 WITH_PEAK = (
@@ -73,7 +73,7 @@ def time_round(crawl, rows, seed, parts):
             yield f"every rule, {name}", reset(**AUTO, **COOLDOWNS, retry_max_per_host=cap, retry_max_attempts=6)
     if "hourly" in parts:
         release_an_hour_ago(20, seed)
-        assert crawl.run(**AUTO).status == "success"  # It finds that every host is down.
+        assert crawl.run(**AUTO).status == "success"  # It finds that every release has failed again.
         report = reset(**AUTO)
         assert report["rows_affected"] < rows / 1000, report
         yield "releases next to nothing", report
@@ -151,6 +151,29 @@ def print_memory(crawl, hosts):
     crawl.sql("DROP TABLE scattered")
 
 
+def print_growth_with_hosts(crawl):
+    """The same rows, a fifth of them skipped, on 3,000 hosts and on thirty times as many."""
+    commands = {
+        "first reset": ("run", "reset"),
+        "dry run": ("run", "reset", "--dry-run"),
+        "hosts": ("hosts", "--csv"),
+        "urls": ("urls", "--csv"),
+        "explain": ("explain", "www.host-5.example"),
+        "second reset": ("run", "reset"),
+    }
+    print_header("server", "hosts", *(f"{name}, s" for name in commands))
+    for hosts in (3000, 90_000):
+        table, seconds = f"on_{hosts}", []
+        create_copy(crawl, table, f"CONCAT('www.host-', MOD(FLOOR(id / 5), {hosts}), '.example')")
+        for arguments in commands.values():
+            crawl.sql(f"UPDATE {table} SET visited = -1 WHERE MOD(id, 5) = 0 AND visited != -1")
+            began = time.monotonic()
+            measured(crawl, *arguments, **AUTO, urls_table=table)
+            seconds.append(f"{time.monotonic() - began:.1f}")
+        print_row([crawl.kind, f"{hosts:,}", *seconds])
+        crawl.sql(f"DROP TABLE {table}")
+
+
 def run(kind, *, rows=1_000_000, rounds=3, parts=PARTS):
     """Measures on a fresh server of this kind."""
     with SERVERS[kind](*OPTIONS[kind], durable=True) as server, Crawl(server, None) as crawl:
@@ -159,6 +182,8 @@ def run(kind, *, rows=1_000_000, rounds=3, parts=PARTS):
         crawl.sql(f"CREATE TABLE domain_cooldowns (id {crawl.auto_key}, domain VARCHAR(255), cooldown_until BIGINT)")
         if "requeue" in parts:
             print_requeues(crawl)
+        if "hosts" in parts:
+            print_growth_with_hosts(crawl)
         if "memory" in parts:
             print_memory(crawl, rows // 2)
         if {"rules", "hourly"} & set(parts):

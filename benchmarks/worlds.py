@@ -1,96 +1,119 @@
-"""Simulated crawls: hosts, their URLs, and the kind of crawler. All but the recorded outages is invented.
+"""Simulated crawls, each of whose traits is drawn at random. All but the recorded outages is invented.
 
-Times are whole hours from the start, and a URL's key is its place in `World.urls`.
+Times are steps of ten minutes from the start, which is a Friday's midnight. A URL's key is its place, from 1.
 """
 
 import math
 import random
 from dataclasses import dataclass
-from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
-from benchmarks.outages import DAY, drawn_from_the_figures, long_and_invented
+from benchmarks.outages import drawn_from_the_figures
 
+HOUR = 6
+DAY = 24 * HOUR
 NEVER = math.inf
 GOOD_FOR = 5 * DAY  # A good page works for at least this long between being found and the end.
+_FLAKY_SHARE, _SITEMAPS = 0.045, 30
+
+
+class Traits(NamedTuple):
+    hosts: int
+    dead_share: float
+    flaky_hours: int  # for which a flaky URL fails at first, on average
+    failure_share: float  # of the requests, at random
+    old_dead_share: float | None  # of the URLs that were skipped before the install; None if there are none
+    limited_share: float  # of the hosts, which then allow from 5 to 300 requests an hour
+    bans: bool  # for a day, at four times the limit
+    runs: str
+    order: str
+    cools_after: int  # failures, after which the crawler skips a host's rows without fetching them
+    cools_for: int  # steps; 0 if it never does that
+    tries: int  # of each URL, one after the other
+
+
+CHOICES = Traits(
+    hosts=(1, 10, 200, 1000),
+    dead_share=(0.005, 0.02, 0.1, 0.4),
+    flaky_hours=(1, 6, 48),
+    failure_share=(0, 0.01, 0.03, 0.1, 0.3),
+    old_dead_share=(None, 0.3, 0.9),
+    limited_share=(0, 0.1, 1 / 3),
+    bans=(False, True),
+    runs=("always", "hourly", "nightly", "on weekdays"),
+    order=("oldest", "newest", "random", "by priority"),
+    cools_after=(1, 3),
+    cools_for=(0, 0, 0, 2, HOUR, 6 * HOUR),
+    tries=(1, 3),
+)
+# Our first user's crawler skips a host for an hour after any failure.
+SKIPS_A_COOLING_HOST = Traits(200, 0.02, 1, 0, None, 1 / 3, False, "always", "oldest", 1, HOUR, 1)
 
 
 class Url(NamedTuple):
     host: int
-    found_at: int
+    found_at: int  # -1 if it was skipped before the install
     works_from: float
-
-
-class Crawler(NamedTuple):
-    runs_every: int = 1  # hours; the first run of a day is at 06:00
-    run_hours: int = 1  # A run takes this long, so a host allows that many times its hourly limit.
-    share_per_run: float = 1  # of the pending URLs, at random
-    cools_hosts: bool = False  # after a failure, it skips the host's other URLs of that run without fetching them
-    is_banned_at: float = NEVER  # times a host's limit; a ban lasts a day
-
-
-CRAWLERS = {
-    "cooling": Crawler(cools_hosts=True),
-    "blunt": Crawler(is_banned_at=3),
-    "nightly": Crawler(runs_every=DAY, run_hours=8),
-    "backlog": Crawler(share_per_run=1 / DAY),
-}
+    priority: float
 
 
 @dataclass(frozen=True)
 class World:
-    days: int
+    traits: Traits
+    steps: int
     urls: list[Url]  # in the order in which the crawler finds them
-    down_hours: dict[int, set[int]]  # by host
-    limits: dict[int, int]  # fetches in an hour, for the hosts that have a limit
-    crawler: Crawler
-    network_outage: range = range(0)  # the crawler's own, in which every fetch fails
+    down: dict[int, set[int]]  # the steps in which each host is down
+    limits: dict[int, int]  # requests in an hour, for the hosts that have a limit
 
-    def is_up(self, host, hour):
-        return hour not in self.down_hours[host] and hour not in self.network_outage
+    def requests_in(self, step):
+        """How many the crawler can make. A nightly one starts an hour after the cron line."""
+        hour, is_weekday = step % DAY // HOUR, (step // DAY + 4) % 7 < 5
+        return {
+            "always": 600,
+            "hourly": 3600 * (step % HOUR == 1),
+            "nightly": 1800 * (6 <= hour < 14),
+            "on weekdays": 1800 * (is_weekday and 9 <= hour < 17),
+        }[self.traits.runs]
 
-    def is_good(self, url):
-        hours = range(math.ceil(min(url.works_from, self.days * DAY)), self.days * DAY)
-        return (
-            len(hours) - sum(hour in hours for hour in {*self.down_hours[url.host], *self.network_outage}) >= GOOD_FOR
-        )
+    def good_keys(self):
+        down_until = {
+            host: list(accumulate(step in down for step in range(self.steps))) for host, down in self.down.items()
+        }
 
+        def works_for(url):
+            if url.works_from >= self.steps:
+                return 0
+            start = max(0, math.ceil(url.works_from) - 1)
+            return self.steps - start - (down_until[url.host][-1] - down_until[url.host][start])
 
-def mixed_hosts(crawler, seed, outages=drawn_from_the_figures, days=30, links=9000):
-    """200 hosts. A third have a rate limit, from 5 to 300 fetches an hour. 30 sitemaps have 200 URLs on average."""
-    chance, hosts = random.Random(seed), range(200)
-    limits = {host: round(5 * 60 ** chance.random()) for host in chance.sample(hosts, len(hosts) // 3)}
-    sitemaps = [(chance.choice(hosts), chance.randint(50, 350)) for _ in range(30)]
-    urls = _urls(chance, hosts, days, links, sitemaps, dead=0.015, flaky=0.045)
-    return World(days, urls, {host: outages(chance, days * DAY) for host in hosts}, limits, CRAWLERS[crawler])
-
-
-def long_outages(host_count, seed, outages=None, days=40, links=13_333):
-    """Hosts fail as wholes and for long, whatever `outages` says. Ten have a limit of 100, and a sitemap of 300."""
-    chance, hosts, limits = random.Random(seed), range(host_count), dict.fromkeys(range(1, 11), 100)
-    urls = _urls(chance, hosts, days, links, [(host, 300) for host in limits], dead=0.02, flaky=0.10)
-    down_hours = {host: long_and_invented(chance, days * DAY) for host in hosts}
-    outage_start = days // 3 * DAY + chance.randrange(DAY)
-    return World(days, urls, down_hours, limits, Crawler(), range(outage_start, outage_start + DAY))
+        return [key for key, url in enumerate(self.urls, 1) if works_for(url) >= GOOD_FOR]
 
 
-WORLDS = {name: partial(mixed_hosts, name) for name in CRAWLERS}
-WORLDS |= {"focused": partial(long_outages, 150), "broad": partial(long_outages, 5000)}
+def draw(seed, traits=None, *, days=30, size=15_000, outages=drawn_from_the_figures):
+    chance = random.Random(seed)
+    traits = traits or Traits._make(map(chance.choice, CHOICES))
+    hosts, steps = range(traits.hosts), days * DAY
+    zipf = list(accumulate(1 / (rank + 1) for rank in hosts))
 
+    def url(host, found_at, dead_share):
+        kind, works_from = chance.random(), found_at
+        if kind < dead_share:
+            works_from = NEVER
+        elif kind < dead_share + _FLAKY_SHARE:
+            works_from += chance.expovariate(1 / (traits.flaky_hours * HOUR))
+        return Url(host, found_at, works_from, chance.random())
 
-def _urls(chance, hosts, days, links, sitemaps, *, dead, flaky):
-    """Links are found through the first two thirds of the time, on hosts of Zipf-distributed size.
+    def some_hosts(count):
+        return chance.choices(hosts, cum_weights=zipf, k=count)
 
-    The URLs of a sitemap, which is a host and a size, are all found at once. A share `dead` of the URLs never works.
-    A share `flaky` fails at first, for an exponential time with a mean of two hours.
-    """
-    span, weights = days * DAY * 2 // 3, [1 / (host + 1) for host in hosts]
-    found = [(host, chance.randrange(span)) for host in chance.choices(hosts, weights, k=links)]
-    for host, size in sitemaps:
-        found += [(host, chance.randrange(span))] * size
-    urls = []
-    for host, hour in sorted(found, key=lambda pair: pair[1]):
-        draw = chance.random()
-        delay = NEVER if draw < dead else chance.expovariate(1 / 2) if draw < dead + flaky else 0
-        urls.append(Url(host, hour, hour + delay))
-    return urls
+    def some_time():
+        return chance.randrange(steps * 2 // 3)
+
+    urls = [url(host, -1, traits.old_dead_share) for host in some_hosts(size // 5 if traits.old_dead_share else 0)]
+    urls += [url(host, some_time(), traits.dead_share) for host in some_hosts(size * 3 // 5)]
+    for host, found_at in [(chance.choice(hosts), some_time()) for _ in range(_SITEMAPS)]:
+        urls += [url(host, found_at, traits.dead_share) for _ in range(chance.randint(50, 350) * size // 15_000)]
+    limits = {host: round(5 * 60 ** chance.random()) for host in hosts if chance.random() < traits.limited_share}
+    down = {host: outages(chance, steps, HOUR) for host in hosts}
+    return World(traits, steps, sorted(urls, key=lambda url: url.found_at), down, limits)

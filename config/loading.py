@@ -18,7 +18,7 @@ from config.jobfiles import links
 from config.jobfiles.crontab import Crontab, read_crontab
 from config.jobfiles.sql_file import read_sql_jobs
 from config.jobfiles.sql_script import Family, Script, SqlJobFile
-from config.retry_rules import Rule, read_rules
+from config.retry_rules import Rules, read_rules
 from config.settings import AUTO_RETRY, Settings, variable
 from config.textfile import is_utf8, unquote
 from config.times import parse_zone, system_zone
@@ -61,7 +61,7 @@ class Config:
     family: Family | None  # the dialect of the SQL jobs; None without a database
     crontab: Crontab = field(default_factory=Crontab)
     sql_job_file: SqlJobFile = field(default_factory=SqlJobFile)
-    retry_rules: tuple[Rule, ...] = ()
+    retry_rules: Rules = field(default_factory=Rules)
 
     @property
     def sql_jobs(self) -> tuple[Script, ...]:

@@ -23,7 +23,7 @@ DEFAULT_COOLDOWN_TABLE = "domain_cooldowns"
 AUTO_RETRY = {
     "reset_schedule": "@hourly",
     "retry_probe": "auto",
-    "retry_backoff": "6h,7d,30d",
+    "retry_backoff": "2h,12h,2d,4d,8d,14d",
     "retry_stalled_after": "3d",
 }
 

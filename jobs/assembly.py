@@ -1,13 +1,13 @@
 """Makes the database, the store and the rest from the settings. Each is given only what it needs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 
 from config.errors import SettingsError
-from config.retry_rules import Rule
+from config.retry_rules import Rules
 from config.settings import Settings
 from config.times import utc_now
 from jobs.db.catalogue import Catalogue, read_catalogue
@@ -59,7 +59,7 @@ class Assembly:
             find_queue_name=self._queue_name,
         )
 
-    def releaser(self, rules: Sequence[Rule]) -> Releaser:
+    def releaser(self, rules: Rules) -> Releaser:
         """The rules may be read again while a daemon runs, so each list of jobs gets a releaser of its own."""
         return Releaser(
             self.settings,

@@ -27,7 +27,14 @@ class Counts:
     cooldowns_expired: int = 0
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+        held = self.held.copy()
+        held.update(other.held)  # A batch takes back the holds that it lifts, so a count may be negative.
+        return Counts(
+            self.rows_affected + other.rows_affected,
+            Counter({reason: count for reason, count in held.items() if count}),
+            self.urls_unparsed + other.urls_unparsed,
+            self.cooldowns_expired + other.cooldowns_expired,
+        )
 
     def __sub__(self, other: "Counts") -> "Counts":
         return Counts(*(a - b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -101,7 +108,7 @@ class Run:
     id: int = 0  # of its row in history; 0 until it has one
     job: str
     state: RunState
-    only_host: str | None = None
+    only_host: str | None = None  # or several, with spaces between them
     fingerprint: str | None = None  # of the job's SQL when the run began
     dry_run: bool = False
     scheduled_at: datetime | None = None

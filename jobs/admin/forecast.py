@@ -1,64 +1,103 @@
 """What a reset would do with skipped URLs if it ran now, and when it can release those that it would hold."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import NamedTuple
 
-from config.retry_rules import Rule
-from config.schedule import Schedule
-from config.times import from_ms, to_ms
+from config.retry_rules import Rules
+from config.times import EPOCH, from_ms, to_ms
 from jobs.assembly import Assembly
-from jobs.queue.judge import Judge
-from jobs.queue.policy.host_state import UNKNOWN_HOST, HostState
-from jobs.queue.tables.hosts import Host, HostList
-from jobs.queue.verdicts import Verdict
+from jobs.db.key import Key
+from jobs.queue.policy.decision import Limits, Past, Reason, backoff_end, next_slot
+from jobs.queue.policy.host import UNKNOWN_HOST, HostState, next_probe
+from jobs.queue.survey import JudgedPage
+from jobs.queue.tables.cooldown_time import FOR_EVER
+from jobs.queue.tables.hosts import Host
 
 
-class Wait(NamedTuple):
-    until: datetime | None = None  # when no cooldown, backoff or wait for a probe holds the URL any longer
-    next_release_at: datetime | None = None  # the first run that can release it, if that can be known
+class Verdict(NamedTuple):
+    """A skipped URL, as the rules see it."""
+
+    key: Key
+    host: Host | None
+    crc: int
+    error: str
+    past: Past
+    reason: Reason | None  # None if a reset would release it now
+
+    @property
+    def name(self) -> str:
+        return self.host.name if self.host else ""
+
+
+def verdicts(page: JudgedPage) -> Iterator[Verdict]:
+    return map(Verdict, *page.rows, page.pasts, page.reasons)
 
 
 class Forecast:
     """It writes nothing, and works before our tables exist."""
 
-    def __init__(self, assembly: Assembly, rules: Sequence[Rule], now: datetime) -> None:
-        self.assembly, self.now, self._settings = assembly, now, assembly.settings
-        releaser = assembly.releaser(rules)
-        self.policy, self.urls = releaser.policy, releaser.verified_urls(with_errors=True)
+    def __init__(self, assembly: Assembly, rules: Rules, now: datetime, hosts: Sequence[Host] = ()) -> None:
+        """`hosts` limits it to those. A host's URLs share its turns whatever their ports, so ports are ignored."""
+        self.assembly, self.now, self.releaser = assembly, now, assembly.releaser(rules)
+        self.policy, self.urls = self.releaser.policy, self.releaser.verified_urls(with_errors=True)
         self.urls.reader()
-        releaser.verify_cooldowns()
-        self.records = releaser.previewed_records(self.urls, now)
-        self.crawler_is_slow = self.records is not None and self.records.pace.is_slow
-        self._cooling = releaser.cooling(lambda: now)
-        self._cooling_hosts = self._cooling.hosts()
-        self._first_run = lru_cache(maxsize=4096)(self._first_run_from)
+        self.releaser.verify_cooldowns()
+        scope = self.releaser.host_list(Host(host.name) for host in hosts) if hosts else None
+        self.survey = self.releaser.preview(self.urls, now, scope)
+        self._first_run = lru_cache(maxsize=32_768)(self._first_run_from)
 
-    def judge(self, only: Host | None = None, *, subdomains: bool = False) -> Judge:
-        """A host's URLs share its turns whatever their ports, so the port of `only` is ignored."""
-        scope = HostList([(Host(only.name), self.now)], subdomains=subdomains) if only else None
-        return Judge(self.urls, self.policy, self._cooling, self.records, as_of=self.now, scope=scope)
+    def host_states(self, names: Collection[str]) -> dict[str, HostState]:
+        books = self.survey.books
+        return books.hosts.read(names) if books else dict.fromkeys(names, UNKNOWN_HOST)
 
-    def host_states(self, names: set[str]) -> dict[str, HostState]:
-        return self.records.hosts.read(names) if self.records else dict.fromkeys(names, UNKNOWN_HOST)
+    def pending(self, name: str) -> int:
+        """How many of the host's released URLs the crawler has yet to fetch."""
+        return self.survey.books.pending[name] if self.survey.books else 0
 
-    def wait(self, verdict: Verdict) -> Wait:
-        url, hold = verdict.url, verdict.hold
-        if hold is None:
-            return Wait(None, self._first_run(self.now, False))
-        if hold.until is None:
-            return Wait()
-        cooldown_end = self._cooling_hosts.end_for(Host(url.host, url.port))
-        is_requeued = self._settings.cooldown_requeue and cooldown_end is not None and to_ms(cooldown_end) == hold.until
-        return Wait(from_ms(hold.until), self._first_run(from_ms(hold.until), is_requeued))
+    def limits(self, url: Verdict) -> Limits:
+        return self.policy.limits_for(url.name, url.error)
+
+    def until(self, url: Verdict) -> datetime | None:
+        """When the URL's hold ends at the latest, if that is a matter of time."""
+        if url.reason == "probing":
+            return self.next_slot_at(url)
+        if url.reason not in ("paused", "cooldown", "backoff"):
+            return None
+        holds = self.survey.holds
+        ends = [hosts.end_for(url.host) for hosts in (holds.paused, holds.cooling) if hosts and url.host]
+        return max([from_ms(backoff_end(url.crc, url.past, self.limits(url))), *filter(None, ends)])
+
+    def next_release_at(self, url: Verdict) -> datetime | None:
+        until = self.until(url) if url.reason else self.now
+        if until is None or until >= FOR_EVER:
+            return None
+        is_requeued = url.reason == "cooldown" and url.host and until == self.survey.holds.cooling.end_for(url.host)
+        if url.reason != "cooldown" and self.assembly.settings.reset_schedule.fields:
+            # Such a schedule has only whole minutes, and there are few enough of those to remember.
+            until += -(until - EPOCH) % timedelta(minutes=1)
+        return self._first_run(until, bool(is_requeued) and self.assembly.settings.cooldown_requeue)
+
+    def next_slot_at(self, url: Verdict) -> datetime | None:
+        """The URL's next slot in which it is due, as long as its host stays as it is."""
+        allowance = self.survey.judge.allowance_of(url.name)
+        due = self.now if url.reason in (None, "probing", "host_limit") else self.until(url)
+        if allowance is None or due is None or due >= FOR_EVER:
+            return None
+        return from_ms(next_slot(url.crc, allowance.period, to_ms(due)))
 
     def next_probe_at(self, state: HostState) -> datetime | None:
-        """The first reset that may probe a host which is down, or whose last probe has no verdict."""
-        if not (moment := self.policy.hosts.next_probe(state, to_ms(self.now), crawler_is_slow=self.crawler_is_slow)):
+        """The first reset that may probe a silent host."""
+        if not (self.policy.probing and (moment := next_probe(self.policy.probing, state))):
             return None
         return self._first_run(max(self.now, from_ms(moment)), False)
 
     def _first_run_from(self, moment: datetime, is_requeue: bool) -> datetime | None:
-        schedule: Schedule = self._settings.cooldown_schedule if is_requeue else self._settings.reset_schedule
+        settings = self.assembly.settings
+        schedule = settings.cooldown_schedule if is_requeue else settings.reset_schedule
         return schedule.next_after(moment - timedelta(milliseconds=1))
+
+
+def silent_since(state: HostState) -> datetime | None:
+    return from_ms(state.silent_since) if state.silent_since else None

@@ -4,12 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import date, datetime
 
-from config.times import from_ms, to_ms
-from jobs.admin.forecast import Forecast
+from config.times import to_ms
+from jobs.admin.forecast import Forecast, silent_since, verdicts
 from jobs.queue.ledger.days import HostDay
 from jobs.queue.policy.decision import by_reason
-from jobs.queue.policy.host_state import UNKNOWN_HOST, UpOrDown
-from jobs.queue.tables.hosts import Host
+from jobs.queue.policy.host import UpOrDown
 from jobs.report.backlog import kind_of
 from jobs.report.review import outage_rows
 from jobs.report.rows import ErrorRow, OutageRow
@@ -33,7 +32,7 @@ class HostStory:
     state: UpOrDown
     down_since: datetime | None
     next_probe_at: datetime | None
-    learned_limit: int | None
+    silent_since: datetime | None
     finished: int  # in all, as in the next
     failed_again: int
     skipped: int
@@ -44,27 +43,24 @@ class HostStory:
     outages: list[OutageRow]
 
 
-def host_story(forecast: Forecast, name: str) -> HostStory | None:
-    """None if the host has no skipped URL, and has had no release."""
+def host_story(forecast: Forecast, name: str) -> HostStory:
     reasons: Counter[str] = Counter()
     errors: Counter[str] = Counter()
     rules: set[int] = set()
-    for page in forecast.judge(Host(name)).pages(None, forecast.urls.last_key()):
-        for verdict in page:
-            reasons[verdict.reason or ""] += 1
-            errors[kind_of(verdict.url.error)] += 1
-            rules.update(verdict.terms.limits.rules)
+    for page in forecast.survey.settled_pages():
+        for url in (url for url in verdicts(page) if url.name == name):
+            reasons[url.reason or ""] += 1
+            errors[kind_of(url.error)] += 1
+            rules.update(forecast.limits(url).rules)
     host = forecast.host_states({name})[name]
-    if not reasons and host == UNKNOWN_HOST:
-        return None
-    days, outages = _past(forecast, name) if forecast.records else ([], [])
+    days, outages = _past(forecast, name) if forecast.survey.books else ([], [])
     shown_errors = errors.most_common(_ERRORS_SHOWN) if forecast.assembly.settings.has_errors else []
     return HostStory(
         host=name,
         state=host.up_or_down,
-        down_since=from_ms(host.down_since) if host.is_down else None,
+        down_since=silent_since(host),
         next_probe_at=forecast.next_probe_at(host),
-        learned_limit=host.limit or None,
+        silent_since=silent_since(host),
         finished=host.finished,
         failed_again=host.failed_again,
         skipped=reasons.total(),

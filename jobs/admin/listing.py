@@ -2,17 +2,16 @@
 
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import compress
 
-from config.times import to_ms
-from jobs.admin.forecast import Forecast
-from jobs.queue.ledger.outcomes import Observer
+from jobs.admin.forecast import Forecast, silent_since, verdicts
 from jobs.queue.policy.decision import Reason
-from jobs.queue.policy.host_state import UpOrDown
-from jobs.queue.tables.hosts import Host, HostList
+from jobs.queue.policy.host import UpOrDown
+from jobs.queue.tables.hosts import Host
 
 _HOSTS_PER_READ = 1000
 _SORTING_MEMORY_KB = 32_000
@@ -28,7 +27,7 @@ class HostRow:
     pending: int
     state: UpOrDown
     next_probe_at: datetime | None
-    learned_limit: int | None
+    silent_since: datetime | None
     error: str | None  # of its last skipped row
     rules: tuple[int, ...]  # the lines of those that apply to that row
 
@@ -40,9 +39,9 @@ class UrlRow:
     host: str | None
     attempts: int
     reason: Reason | None  # None if a reset would release it now
-    next_release_at: datetime | None  # None if it is parked or waits for its turn, or if no reset is scheduled
+    next_release_at: datetime | None  # None if its hold is no matter of time, or if no reset is scheduled
     error: str | None
-    learned_limit: int | None  # of its host
+    silent_since: datetime | None  # of its host
     rules: tuple[int, ...]  # the lines of those that apply
 
 
@@ -51,10 +50,10 @@ def hosts(forecast: Forecast, *, limit: int | None = None) -> Iterator[HostRow]:
     # SQLite adds up and sorts for us. A database with no name moves to a temporary file if it outgrows its cache.
     with closing(sqlite3.connect("")) as totals:
         totals.execute(f"PRAGMA cache_size = -{_SORTING_MEMORY_KB}")
-        totals.execute("CREATE TABLE hosts (name TEXT PRIMARY KEY, skipped, held, pending, error) WITHOUT ROWID")
+        totals.execute("CREATE TABLE hosts (name TEXT PRIMARY KEY, skipped, held, error) WITHOUT ROWID")
         totals.executemany(
-            "INSERT INTO hosts VALUES (?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET "
-            "skipped = skipped + excluded.skipped, held = held + excluded.held, pending = pending + excluded.pending, "
+            "INSERT INTO hosts VALUES (?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET "
+            "skipped = skipped + excluded.skipped, held = held + excluded.held, "
             "error = COALESCE(excluded.error, error)",
             _partial_counts(forecast),
         )
@@ -62,59 +61,53 @@ def hosts(forecast: Forecast, *, limit: int | None = None) -> Iterator[HostRow]:
         ranked = totals.execute(query, [-1 if limit is None else min(limit, 2**63 - 1)])
         while rows := ranked.fetchmany(_HOSTS_PER_READ):
             states = forecast.host_states({name for name, *_ in rows})
-            for name, skipped, held, pending, error in rows:
+            for name, skipped, held, error in rows:
                 yield HostRow(
                     host=name,
                     skipped=skipped,
                     held=held,
                     finished=states[name].finished,
                     failed_again=states[name].failed_again,
-                    pending=pending,
+                    pending=forecast.pending(name),
                     state=states[name].up_or_down,
                     next_probe_at=forecast.next_probe_at(states[name]),
-                    learned_limit=states[name].limit or None,
+                    silent_since=silent_since(states[name]),
                     error=error or None,
                     rules=forecast.policy.limits_for(name, error or "").rules,
                 )
 
 
-def skipped_urls(forecast: Forecast, *, reason: Reason | None = None, host: Host | None = None) -> Iterator[UrlRow]:
-    """In key order. `host` covers what it covers in `run reset --host`."""
-    subdomains = forecast.assembly.settings.cooldown_subdomains
-    scope = HostList([(host, forecast.now)], subdomains=subdomains)
-    for page in forecast.judge(host, subdomains=subdomains).pages(None, forecast.urls.last_key()):
+def skipped_urls(forecast: Forecast, *, reason: Reason | None = None, hosts: Sequence[Host] = ()) -> Iterator[UrlRow]:
+    """In key order. `hosts` cover what they cover in `run reset --host`."""
+    scope = forecast.releaser.host_list(hosts)
+    for page in forecast.survey.settled_pages():
         wanted = {
-            verdict.url.key: verdict
-            for verdict in page
-            if reason in (None, verdict.reason) and (host is None or Host(verdict.url.host, verdict.url.port) in scope)
+            url.key: url
+            for url in verdicts(page)
+            if reason in (None, url.reason) and (not hosts or (url.host and url.host in scope))
         }
-        states = forecast.host_states({verdict.url.host for verdict in wanted.values()})
+        states = forecast.host_states({url.name for url in wanted.values()})
         for key, text in forecast.urls.urls_of(list(wanted)):
-            if verdict := wanted.get(key):
+            if url := wanted.get(key):
                 yield UrlRow(
                     url=text,
                     key=forecast.urls.key.show(key),
-                    host=verdict.url.host or None,
-                    attempts=verdict.url.attempts,
-                    reason=verdict.reason,
-                    next_release_at=forecast.wait(verdict).next_release_at,
-                    error=verdict.url.error or None,
-                    learned_limit=states[verdict.url.host].limit or None,
-                    rules=verdict.terms.limits.rules,
+                    host=url.name or None,
+                    attempts=url.past.attempts,
+                    reason=url.reason,
+                    next_release_at=forecast.next_release_at(url),
+                    error=url.error or None,
+                    silent_since=silent_since(states[url.name]),
+                    rules=forecast.limits(url).rules,
                 )
 
 
-def _partial_counts(forecast: Forecast) -> Iterator[tuple[str, int, int, int, str | None]]:
-    """A host's name, amounts to add to its skipped, held and pending URLs, and an error."""
-    for page in forecast.judge().pages(None, forecast.urls.last_key()):
-        verdicts = list(page)
-        skipped = Counter(verdict.url.host for verdict in verdicts)
-        held = Counter(verdict.url.host for verdict in verdicts if verdict.hold)
-        errors = {verdict.url.host: verdict.url.error for verdict in verdicts}
-        yield from ((name, count, held[name], 0, errors[name]) for name, count in skipped.items())
-    if forecast.records:
-        for names in forecast.records.hosts.names():
-            yield from ((name, 0, 0, 0, None) for name in names)
-        observer = Observer(forecast.urls, forecast.assembly.store.for_reading(), to_ms(forecast.now))
-        for observation in observer.observations():
-            yield from ((name, 0, 0, report.pending, None) for name, report in observation.hosts.items())
+def _partial_counts(forecast: Forecast) -> Iterator[tuple[str, int, int, str | None]]:
+    """A host's name, amounts to add to its skipped and its held URLs, and an error."""
+    survey = forecast.survey
+    for page in survey.pages(None, forecast.urls.last_key()):
+        names = page.rows.names
+        held, errors = Counter(compress(names, page.reasons)), dict(zip(names, page.rows.errors, strict=True))
+        yield from ((name, count, held[name], errors[name]) for name, count in Counter(names).items())
+    yield from ((url.host.name, 0, -1, None) for url in survey.judge.turns.winners() if url.host)
+    yield from ((name, 0, 0, None) for name, _ in (survey.books.known_hosts() if survey.books else ()))

@@ -1,5 +1,6 @@
 """The commands on single URLs: why one is waiting, a fresh start, and marking by hand."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -10,18 +11,24 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from config.errors import UsageError
+from config.retry_rules import Rules
 from config.times import from_ms, to_ms
-from jobs.admin.forecast import Forecast
+from jobs.admin.forecast import Forecast, Verdict, silent_since, verdicts
 from jobs.assembly import Assembly
 from jobs.db.key import Key
 from jobs.errors import NotFound
-from jobs.queue.ledger.attempts import Attempts
-from jobs.queue.policy.decision import Reason
-from jobs.queue.policy.host_state import UpOrDown
-from jobs.queue.tables.hosts import Host, HostList
+from jobs.queue.ledger.bulk import chunks
+from jobs.queue.ledger.failed_urls import FailedUrls
+from jobs.queue.policy.decision import NO_PAST, Reason
+from jobs.queue.policy.host import UpOrDown
+from jobs.queue.survey import JudgedPage
+from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.queue.tables.urls import UrlTable
-from jobs.queue.verdicts import Verdict
+from jobs.sweep.change import Change, Update
+from jobs.sweep.pages import Pager
+
+_TAKEN_BACK_AT_ONCE = 250
 
 
 class Marked(NamedTuple):
@@ -31,8 +38,7 @@ class Marked(NamedTuple):
 
 def mark(urls: UrlTable, state: str, texts: Sequence[str]) -> Marked:
     """Each key in a transaction of its own, so that we never wait for one row while we hold another."""
-    if urls.statuses.visited_is_skipped_too:
-        raise UsageError("Finished and skipped rows have the same status here, so a status cannot mark one. Use SQL.")
+    _refuse_equal_statuses(urls)
     value = (urls.statuses.require_visited() if state == "visited" else urls.statuses.skipped)[0]
     urls.verify()
     index, keys = urls.key, {}
@@ -52,6 +58,32 @@ def mark(urls: UrlTable, state: str, texts: Sequence[str]) -> Marked:
     return Marked(sum(counts.values()), [text for text, count in counts.items() if not count])
 
 
+def pending_pages(urls: UrlTable, hosts: HostList) -> Iterator[list[Key]]:
+    """The keys of these hosts' pending URLs."""
+    pages = urls.reader().pages(
+        urls.statuses.is_pending & urls.in_scope, None, None, Pager(urls.table, urls.key, sa.true()).last_key()
+    )
+    return (page.of_hosts(hosts).keys for page in pages)
+
+
+def take_back(urls: UrlTable, hosts: HostList) -> int:
+    """Set these hosts' pending URLs to skipped, in short batches. A row that the crawler holds is left to it."""
+    _refuse_equal_statuses(urls)
+    urls.verify()
+    write = Update({urls.status.name: urls.statuses.skipped[0]})
+    change = Change(table=urls.table, key=urls.key, condition=urls.statuses.is_pending, write=write)
+    rows = 0
+    for keys in (keys for page in pending_pages(urls, hosts) for keys in chunks(page, _TAKEN_BACK_AT_ONCE)):
+        rows += urls.database.write(partial(change.lock_and_write, keys=keys)).rows
+        time.sleep(urls.database.dialect.rest_after(0))
+    return rows
+
+
+def _refuse_equal_statuses(urls: UrlTable) -> None:
+    if urls.statuses.visited_is_skipped_too:
+        raise UsageError("Finished and skipped rows have the same status here, so a status cannot mark one. Use SQL.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
     key: str
@@ -60,74 +92,74 @@ class Explanation:
     attempts: int
     last_released_at: datetime | None
     reason: Reason | None = None
-    until: datetime | None = None  # when no cooldown, backoff or wait for a probe holds it any longer
+    until: datetime | None = None  # when that hold ends at the latest
     next_release_at: datetime | None = None
     host_state: UpOrDown | None = None  # this field and those after it are None unless the URL is skipped
     host_awaits_crawler: bool | None = None  # whether the host's last release is still pending
     error: str | None = None
-    learned_limit: int | None = None  # of its host
+    silent_since: datetime | None = None  # of its host
+    failures: int = 0
+    next_slot_at: datetime | None = None
     max_per_host: int | None = None
     rules: tuple[int, ...] = ()  # the lines of those that apply
 
 
-def explain(forecast: Forecast, url: str) -> list[Explanation]:
+def explain(assembly: Assembly, rules: Rules, url: str, now: datetime) -> list[Explanation]:
     """One for each row that has this URL."""
-    found = forecast.judge().without_host_limits(_rows_with(forecast.urls, [url]))
-    return [_explained(forecast, verdict) for verdict in found]
+    rows = _rows_with(assembly.releaser(rules).verified_urls(with_errors=True), [url])
+    forecast = Forecast(assembly, rules, now, [] if None in rows.hosts else [host for host in rows.hosts if host])
+    books, wanted = forecast.survey.books, set(rows.keys)
+    pasts = books.failed_urls.pasts_of(rows) if books else [NO_PAST] * len(rows.keys)
+    found = {each.key: each for each in verdicts(JudgedPage(rows, pasts, [None] * len(pasts)))}
+    for page in forecast.survey.settled_pages():  # A URL's turn depends on its host's other URLs.
+        found.update((each.key, each) for each in verdicts(page) if each.key in wanted)
+    return [_explained(forecast, each) for each in found.values()]
 
 
-def _explained(forecast: Forecast, verdict: Verdict) -> Explanation:
-    url = verdict.url
+def _explained(forecast: Forecast, url: Verdict) -> Explanation:
     explanation = Explanation(
         key=forecast.urls.key.show(url.key),
         state=_state(forecast.urls, url.key),
-        host=url.host or None,
-        attempts=url.attempts,
-        last_released_at=from_ms(url.released_at) if url.released_at else None,
+        host=url.name or None,
+        attempts=url.past.attempts,
+        failures=url.past.failures,
+        last_released_at=from_ms(url.past.released_at) if url.past.released_at else None,
     )
     if explanation.state != "skipped":
         return explanation
-    if url.host and not verdict.hold and forecast.policy.limits_hosts:  # Then it depends on the host's other URLs.
-        pages = forecast.judge(Host(url.host)).pages(None, forecast.urls.last_key())
-        verdict = next((other for page in pages for other in page if other.url.key == url.key), verdict)
-    state, wait = forecast.host_states({url.host})[url.host], forecast.wait(verdict)
+    host = forecast.host_states({url.name})[url.name]
     return replace(
         explanation,
-        reason=verdict.reason,
-        until=wait.until,
-        next_release_at=wait.next_release_at,
-        host_state=state.up_or_down,
-        host_awaits_crawler=state.pending_rounds > 0,
+        reason=url.reason,
+        until=forecast.until(url),
+        next_release_at=forecast.next_release_at(url),
+        next_slot_at=forecast.next_slot_at(url),
+        host_state=host.up_or_down,
+        host_awaits_crawler=forecast.pending(url.name) > 0,
         error=url.error or None,
-        learned_limit=state.limit or None,
-        max_per_host=verdict.terms.limits.max_per_host or None,
-        rules=verdict.terms.limits.rules,
+        silent_since=silent_since(host),
+        max_per_host=forecast.limits(url).max_per_host or None,
+        rules=forecast.limits(url).rules,
     )
 
 
-def revive(
-    assembly: Assembly, *, named: Sequence[str], host: Host | None, since: datetime | None, now: datetime, dry_run: bool
-) -> int:
-    """Forget the attempts of the URLs named, or of all that pass both filters. Returns how many URLs that is."""
+def revive(assembly: Assembly, *, named: Sequence[str], hosts: HostList, since: datetime | None, dry_run: bool) -> int:
+    """Forget the failures of the URLs named, or of all that pass both filters. Returns how many URLs that is."""
     urls, state = assembly.urls(), assembly.store.for_reading()
-    attempts = Attempts(state, urls.key)
+    failed = FailedUrls(state, urls.key)
 
     def wanted() -> Iterator[Sequence[int]]:
         if named:
-            yield attempts.known_ids(_rows_with(urls, named).keys)
+            yield failed.ids(list(failed.stored_under(_rows_with(urls, named).keys)))
             return
-        scope = HostList([(host, now)], subdomains=assembly.settings.cooldown_subdomains)
-        for page in attempts.pages(released_since=to_ms(since) if since else None):
-            ids = {key: key_id for key_id, key in page.items() if key is not None}
-            if host is None:
+        for page in failed.pages(released_since=to_ms(since) if since else 0):
+            if not hosts:
                 yield list(page)
-            elif ids:
-                rows = urls.read(list(ids))
-                hosts = dict(zip(rows.keys, rows.hosts, strict=True))
-                yield [key_id for key, key_id in ids.items() if (its_host := hosts.get(key)) and its_host in scope]
+            elif keys := [key for key in page.values() if key is not None]:
+                yield failed.ids(urls.read(keys).of_hosts(hosts).keys)
 
-    chunks = filter(None, wanted())
-    return sum(len(ids) if dry_run else state.database.write(partial(attempts.forget, ids=ids)) for ids in chunks)
+    pages = filter(None, wanted())
+    return sum(len(ids) if dry_run else state.database.write(partial(failed.forget, ids=ids)) for ids in pages)
 
 
 def _rows_with(urls: UrlTable, named: Sequence[str]) -> UrlPage:

@@ -75,8 +75,7 @@ class CooldownJob(Job):
                     return report  # The cooldowns stay, and one later requeue serves them all.
                 # A status that matches nothing would expire the cooldowns and release no URL.
                 urls = self._releaser.verified_urls()
-                selection = self._releaser.selection(ctx, urls, self._releaser.stored_records(urls, scope), scope=scope)
-                report = self._releaser.release(ctx, urls, selection)
+                report = self._releaser.release(ctx, urls, scope, is_requeue=True)
                 if report.rows_locked:
                     expired = _with_no_url_waiting(ctx, urls, expired, subdomains=cooldowns.subdomains)
         if expired and cooldowns.hazard:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from statistics import median_low
 
-from config.retry_rules import Rule
+from config.retry_rules import Rules
 from config.schedule import Schedule
 from config.settings import RetrySettings
 from config.times import format_duration
@@ -14,13 +14,11 @@ from jobs.result import Finding
 _RUNS_SAMPLED = 25
 
 
-def policy_findings(
-    settings: RetrySettings, rules: Sequence[Rule], schedule: Schedule, now: datetime
-) -> Iterator[Finding]:
+def policy_findings(settings: RetrySettings, rules: Rules, schedule: Schedule, now: datetime) -> Iterator[Finding]:
     if (probe := settings.retry_probe) == "auto":
-        yield Finding("ok", "retries", "Each host's limit is learned. One that seems down is probed at least daily.")
+        yield Finding("ok", "retries", "Each due URL has a daily slot, and a host gets one more for each success.")
     elif probe:
-        yield Finding("ok", "retries", f"A host that seems down is probed after {_waits(probe)}.")
+        yield Finding("ok", "retries", f"A host that is silent is probed after {_waits(probe)}.")
         gaps = schedule.gaps(now, _RUNS_SAMPLED)
         if gaps and (interval := median_low(gaps)) > probe[0]:
             yield Finding(
@@ -33,7 +31,7 @@ def policy_findings(
     if backoff := settings.retry_backoff:
         yield Finding("ok", "retries", f"A URL that fails again waits {_waits(backoff)}.")
     if attempts := settings.retry_max_attempts:
-        yield Finding("ok", "retries", f"A URL is parked after {counted(attempts, 'release')}.")
+        yield Finding("ok", "retries", f"A URL is parked after {counted(attempts, 'attempt')}.")
     if cap := settings.retry_max_per_host:
         yield Finding("ok", "retries", f"A host gets at most {counted(cap, 'URL')} from one reset to the next.")
     if settings.retry_rules:

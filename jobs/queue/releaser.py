@@ -1,33 +1,32 @@
 """Putting skipped URLs back to pending, under whatever rules are in force. Both built-in jobs do it through here."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from datetime import datetime
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import partial
 
+import sqlalchemy as sa
 import structlog
 
-from config.retry_rules import Rule
+from config.retry_rules import Rules
 from config.settings import RetrySettings, Settings
-from config.times import to_ms
+from config.times import EPOCH, format_duration, to_ms, utc_now
 from config.wording import counted
 from jobs.db.database import retry_on_lock
 from jobs.db.footprint import Footprint
+from jobs.db.key import load_keys
 from jobs.db.table import split_name
+from jobs.errors import MigrationDue
 from jobs.position import START, Position
-from jobs.queue.judge import Cooling, Judge, RetryRecords
-from jobs.queue.ledger.attempts import Attempts
+from jobs.queue.judge import Judge
 from jobs.queue.ledger.bookkeeping import Bookkeeper
-from jobs.queue.ledger.crawlers import read_pace
-from jobs.queue.ledger.host_releases import read_host_releases
-from jobs.queue.ledger.host_states import HostStates
-from jobs.queue.ledger.learning import Learner
-from jobs.queue.ledger.outcomes import Observer
-from jobs.queue.policy.crawler_pace import CrawlerPace
+from jobs.queue.ledger.paused_hosts import read_paused_hosts
 from jobs.queue.policy.decision import Policy, held_text
-from jobs.queue.selection import HostTally, Recorder, RetrySelection
+from jobs.queue.selection import HostTally, RetrySelection
+from jobs.queue.survey import HostHolds, Survey
 from jobs.queue.tables.cooldowns import CooldownTable
-from jobs.queue.tables.hosts import HostList
+from jobs.queue.tables.hosts import Host, HostList
 from jobs.queue.tables.urls import UrlTable
 from jobs.result import Counts, Report, Run
 from jobs.run.context import RunContext
@@ -46,7 +45,7 @@ class Releaser:
         self,
         settings: Settings,
         *,
-        rules: Sequence[Rule],
+        rules: Rules,
         open_urls: Callable[[bool], UrlTable],
         open_cooldowns: Callable[[], CooldownTable] | None,
         store: StateStore,
@@ -56,17 +55,19 @@ class Releaser:
         self._open_urls, self._open_cooldowns = open_urls, open_cooldowns
         self._store, self._throttles = store, throttles
         self.retry_settings: RetrySettings = settings
-        self.policy, self.covers_subdomains = Policy.of(settings, rules), settings.cooldown_subdomains
-        self.tracks_retries = settings.tracks_retries
+        self.policy, self.covers_subdomains = Policy(settings, rules), settings.cooldown_subdomains
+        self.tracks_retries, self._has_no_reset = settings.tracks_retries, settings.reset_schedule.is_off
         self._url_table = Footprint(frozenset([split_name(settings.urls_table, None)[1].casefold()]))
 
     def open_urls(self, *, with_errors: bool = False) -> UrlTable:
         return self._open_urls(with_errors or self.policy.needs_errors)
 
     def held_urls_in(self, footprint: Footprint) -> Change | None:
-        """The skipped URLs, if `footprint` has their table and a rule or a cooldown can hold some of them back."""
-        can_hold = self.retry_settings.has_retry_policy or self._open_cooldowns is not None
-        return self.open_urls().release if can_hold and footprint.overlaps(self._url_table) else None
+        """The skipped URLs, if `footprint` has their table and a rule, a cooldown or a pause can hold some."""
+        if not footprint.overlaps(self._url_table):
+            return None
+        can_hold = self.retry_settings.has_retry_policy or self._open_cooldowns or self._holds(utc_now).paused
+        return self.open_urls().release if can_hold else None
 
     def verify_cooldowns(self) -> None:
         if self._open_cooldowns:
@@ -82,73 +83,119 @@ class Releaser:
         urls.verify()
         return urls
 
-    def cooling(self, clock: Callable[[], datetime]) -> Cooling:
-        return Cooling(self._open_cooldowns() if self._open_cooldowns else None, clock)
+    def host_list(self, hosts: Iterable[Host | None]) -> HostList:
+        """The hosts that `--host` names."""
+        return HostList(((host, EPOCH) for host in hosts), subdomains=self.covers_subdomains)
 
-    def bookkeeper(self, ctx: RunContext, urls: UrlTable) -> Bookkeeper:
-        return Bookkeeper(ctx, self._throttles, urls, self.policy)
+    def preview(self, urls: UrlTable, now: datetime, scope: HostList | None) -> Survey:
+        """The skipped URLs as a reset would judge them now, once it had noted the outcomes. Nothing is stored."""
+        books = self._books(urls, now, scope, scratch=self._store.scratch())
+        return self._survey(urls, books, self._holds(lambda: now), now, scope, renews_caps=True)
 
-    def stored_records(
-        self, urls: UrlTable, scope: HostList | None, *, is_vouched_for: bool = False
-    ) -> RetryRecords | None:
-        """None while retries are not tracked."""
-        if not self.tracks_retries:
-            return None
-        state = self._store.for_reading()
-        return RetryRecords(
-            attempts=Attempts(state, urls.key),
-            hosts=HostStates(state),
-            used_turns=read_host_releases(state, set if scope is None else scope.covered_names),
-            pace=_stored_pace(state),
-            is_vouched_for=is_vouched_for,
+    def release(
+        self, ctx: RunContext, urls: UrlTable, scope: HostList | None = None, *, is_requeue: bool = False
+    ) -> Report:
+        """`scope` limits it to some hosts. Unless that is for a requeue, the operator vouches that they answer."""
+        checkpoint, holds = ctx.checkpoint, self._holds(ctx.clock)
+        tally = HostTally() if ctx.is_dry_run and not is_requeue and urls.has_hosts else None
+        if not (self._open_cooldowns or self.tracks_retries or holds.paused or scope is not None or tally):
+            return self._release_all(ctx, urls)
+
+        # With no reset, nothing else would look at the other hosts' releases.
+        watched = None if is_requeue and self._has_no_reset else scope
+        books = self._books(urls, ctx.as_of, watched, scratch=checkpoint.state if ctx.is_dry_run else None)
+        if books:
+            books.pause = Throttle(ctx, self._throttles).wait
+            books.write = books.write if ctx.is_dry_run else partial(_write, ctx, books.pause)
+        is_fresh, cursor = checkpoint.position == START, checkpoint.position.cursor
+        if cursor and cursor.is_finished:  # Only rows that were locked or refused are left.
+            survey = Survey(urls, Judge(self.policy, to_ms(ctx.as_of)), holds, books, scope)
+        else:
+            is_vouched_for = scope is not None and not is_requeue
+            survey = self._survey(
+                urls,
+                books,
+                holds,
+                ctx.as_of,
+                scope,
+                renews_caps=is_fresh and not is_requeue,
+                is_vouched_for=is_vouched_for,
+            )
+        report = sweep(ctx, self._throttles, urls.release, RetrySelection(survey, checkpoint, tally))
+        if tally:
+            return replace(report, released_by_host=tally.released, held_by_host=+tally.held)
+        if not books or ctx.is_dry_run:
+            return report
+
+        if checkpoint.counts.rows_affected:
+            books.note_own_releases(checkpoint.run.id)
+        if report.rows_failed:
+            books.pass_over([keys[0] for keys in map(load_keys, checkpoint.postponed.values()) if len(keys) == 1])
+        if self.policy.probing and is_fresh:  # After a run that was cut in two, the next serves the same slots again.
+            served = survey.judge.were_owed if scope is None else scope.covered_names(survey.judge.were_owed)
+            books.note_slots(survey.judge.owed(), served, survey.judge.now)
+        if watched is None and is_fresh:
+            books.forget_what_is_over(survey.seen)
+        return replace(report, outcomes_noted=books.noted, stall=self._stall(books) if scope is None else None)
+
+    def _holds(self, clock: Callable[[], datetime]) -> HostHolds:
+        table, state = self._open_cooldowns() if self._open_cooldowns else None, None
+        with suppress(MigrationDue):  # No earlier release could pause a host.
+            state = self._store.for_reading()
+        return HostHolds(
+            lambda: table.active(clock()) if table else self.host_list(()),
+            lambda: (
+                read_paused_hosts(state, clock(), subdomains=self.covers_subdomains) if state else self.host_list(())
+            ),
         )
 
-    def previewed_records(
-        self, urls: UrlTable, now: datetime, pause: Callable[[], None] = lambda: None
-    ) -> RetryRecords | None:
-        """The records as a reset would find them now, once it had noted the outcomes. Nothing is stored."""
+    def _books(
+        self, urls: UrlTable, now: datetime, scope: HostList | None, *, scratch: State | None
+    ) -> Bookkeeper | None:
         if not self.tracks_retries:
             return None
-        state, scratch = self._store.for_reading(), self._store.scratch()
-        hosts = HostStates(scratch, over=HostStates(state))
-        learner, stored_pace = Learner(urls, self.policy.hosts, hosts, to_ms(now)), _stored_pace(state)
-        for observation in Observer(urls, state, to_ms(now), pause=pause).observations():
-            scratch.database.write(partial(hosts.write, hosts=learner.from_outcomes(observation)))
-            learner.take_outages()  # so that they do not pile up
-            pace = stored_pace.after(observation.pace, to_ms(now))
-        scratch.database.write(partial(hosts.write, hosts=learner.from_new_rows()))
-        return RetryRecords(attempts=Attempts(state, urls.key), hosts=hosts, used_turns=Counter(), pace=pace)
+        return Bookkeeper(urls, self.policy, self._store.for_reading(), to_ms(now), scope, scratch=scratch)
 
-    def selection(
+    def _survey(
         self,
-        ctx: RunContext,
         urls: UrlTable,
-        records: RetryRecords | None,
-        *,
+        books: Bookkeeper | None,
+        holds: HostHolds,
+        now: datetime,
         scope: HostList | None,
-        tally: HostTally | None = None,
-    ) -> RetrySelection | None:
-        """None if every skipped URL is to be released, as by the cron line. `scope` limits it to some hosts."""
-        if not (self._open_cooldowns or records or scope is not None or tally):
+        *,
+        renews_caps: bool,
+        is_vouched_for: bool = False,
+    ) -> Survey:
+        """Note the outcomes of earlier releases, and work out what each host may get."""
+        if books is None:
+            return Survey(urls, Judge(self.policy, to_ms(now)), holds, None, scope)
+        books.note_outcomes(holds.paused)
+        judge = Judge(self.policy, to_ms(now), books.used_of_caps(is_renewed=renews_caps))
+        if is_vouched_for and scope is not None:
+            books.end_silence(scope)
+        elif self.policy.probing:
+            judge.begin_probing(books.known_hosts(), books.successes, books.pending, books.last.began_at)
+        return Survey(urls, judge, holds, books, scope)
+
+    def _stall(self, books: Bookkeeper) -> str | None:
+        untouched, longest = timedelta(milliseconds=books.untouched_for), self.retry_settings.retry_stalled_after
+        if not longest or untouched < longest:
             return None
-        judge = Judge(urls, self.policy, self.cooling(ctx.clock), records, as_of=ctx.as_of, scope=scope)
-        state, run_id = ctx.checkpoint.state, ctx.checkpoint.run.id
-        recorder = Recorder(state, records.attempts, run_id, judge.now) if records else None
-        return RetrySelection(urls, judge, recorder, tally)
+        return (
+            f"The crawler has touched no released URL for {format_duration(untouched)}. Check that it is running, and "
+            "that it fetches rows which were put back to pending. If such a pause is normal, raise "
+            "RECRAWL_RETRY_STALLED_AFTER."
+        )
 
-    def release(self, ctx: RunContext, urls: UrlTable, selection: RetrySelection | None) -> Report:
-        if selection is None and not urls.usable_key:
-            detail = f"One UPDATE locks all skipped rows at once. {urls.table.key_remedy}"
-            log.warning("no usable key", job=ctx.job, detail=detail)
-            return self._release_in_one_statement(ctx, urls)
-        report = sweep(ctx, self._throttles, urls.release, selection)
-        if self.tracks_retries:
-            self.bookkeeper(ctx, urls).note_own_releases()
-        if self.policy.limits_hosts and report.rows_failed:
-            self.bookkeeper(ctx, urls).pass_over_refused()
-        return report
+    def _release_all(self, ctx: RunContext, urls: UrlTable) -> Report:
+        """As the cron line does. A table with no usable key gets its very statement."""
+        if urls.usable_key:
+            return sweep(ctx, self._throttles, urls.release)
+        log.warning(
+            "no usable key", job=ctx.job, detail=f"One UPDATE locks all skipped rows at once. {urls.table.key_remedy}"
+        )
 
-    def _release_in_one_statement(self, ctx: RunContext, urls: UrlTable) -> Report:
         def done(rows: int) -> Progress:
             return Progress(counts=Counts(rows), position=Position(step=1))
 
@@ -166,9 +213,15 @@ class Releaser:
         return Report()
 
 
-def _stored_pace(state: State) -> CrawlerPace:
-    with state.database.connect() as conn:
-        return read_pace(state, conn)
+def _write(ctx: RunContext, wait: Callable[[], None], change: Callable[[sa.Connection], object]) -> None:
+    """Change our tables under the run's lease."""
+
+    def write(conn: sa.Connection) -> Progress:
+        change(conn)
+        return Progress()
+
+    wait()
+    retry_on_lock(lambda: ctx.writer.commit(write))
 
 
 def release_summary(result: Run) -> list[str]:

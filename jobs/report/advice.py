@@ -59,8 +59,7 @@ def _with_rules(finding: str, cases: Sequence[_Case], settings: Settings) -> Adv
 
 
 def _takes_all_it_gets(host: HostRow, cap: int) -> bool:
-    has_no_lower_limit = host.learned_limit is None or host.learned_limit > cap
-    return has_no_lower_limit and host.finished >= 3 * cap and host.failed_again <= host.finished / 10
+    return host.finished >= 3 * cap and host.failed_again <= host.finished / 10
 
 
 def about_the_crawler(period: Period, waiting_by_host: Counter[str]) -> Iterator[Advice]:
@@ -85,7 +84,7 @@ def about_the_crawler(period: Period, waiting_by_host: Counter[str]) -> Iterator
 
 
 def about_the_settings(period: Period, policy: Policy) -> Iterator[Advice]:
-    if not policy.hosts.probe and period.failed_again > max(_ENOUGH_URLS, period.finished):
+    if not policy.probing and period.failed_again > max(_ENOUGH_URLS, period.finished):
         yield Advice(
             message="Most releases fail again, and hosts are not probed. This setting spares dead URLs and hosts.",
             paste="RECRAWL_RETRY=auto",

@@ -1,9 +1,8 @@
 """The job of RECRAWL_REPORT_SCHEDULE. Its lease makes one daemon write the summary, and that daemon sends it."""
 
-from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from config.retry_rules import Rule
+from config.retry_rules import Rules
 from jobs.assembly import Assembly
 from jobs.report import summary
 from jobs.report.review import days_of, review
@@ -19,7 +18,7 @@ class ReportJob(Job):
     name = "recrawl-report"
     is_built_in = True
 
-    def __init__(self, assembly: Assembly, rules: Sequence[Rule]) -> None:
+    def __init__(self, assembly: Assembly, rules: Rules) -> None:
         self.schedule, self._assembly, self._rules = assembly.settings.report_schedule, assembly, rules
 
     def run(self, ctx: RunContext) -> Report:

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from config.retry_rules import Rule
+from config.retry_rules import Rules
 from config.times import from_ms, to_ms
 from jobs.assembly import Assembly
 from jobs.errors import MappingError
 from jobs.queue.ledger.days import HostDay, Outage
 from jobs.queue.ledger.host_states import HostStates
 from jobs.queue.ledger.open_releases import read_releases
-from jobs.queue.policy.host_state import DAY, HostState
+from jobs.queue.policy.host import DAY, HostState
 from jobs.queue.releaser import Releaser
 from jobs.queue.reset import ResetJob
 from jobs.report import advice
@@ -36,7 +36,7 @@ def days_of(since: datetime, now: datetime) -> range:
     return range(today + 1 - min(max(count, 1), DAYS_KEPT), today + 1)
 
 
-def review(assembly: Assembly, rules: Sequence[Rule], days: range, now: datetime) -> Review:
+def review(assembly: Assembly, rules: Rules, days: range, now: datetime) -> Review:
     state, releaser, settings = assembly.store.for_reading(), assembly.releaser(rules), assembly.settings
     days_before = range(days[0] - len(days), days[0])
     totals, backlog = Totals(state, range(days_before[0], days.stop)), _backlog(releaser)
@@ -66,14 +66,15 @@ def review(assembly: Assembly, rules: Sequence[Rule], days: range, now: datetime
 
 
 def _host_row(name: str, state: HostState, outcomes: HostDay, skipped: int) -> HostRow:
+    silent_since = from_ms(state.silent_since) if state.silent_since else None
     return HostRow(
         host=name,
         skipped=skipped,
         finished=outcomes.finished,
         failed_again=outcomes.failed_again,
         state=state.up_or_down,
-        down_since=from_ms(state.down_since) if state.is_down else None,
-        learned_limit=state.limit or None,
+        down_since=silent_since,
+        silent_since=silent_since,
     )
 
 
@@ -85,8 +86,8 @@ def outage_rows(state: State, outages: Iterable[Outage]) -> Iterator[OutageRow]:
         row, host = OutageRow(host=name, began_at=from_ms(began_at), ended_at=None), hosts[name]
         if ended_at:
             yield replace(row, ended_at=from_ms(ended_at))
-        elif host.down_since == began_at:
-            yield row if host.is_down else replace(row, ended_at=from_ms(host.back_at))
+        elif host.silent_since == began_at:
+            yield row
 
 
 def _backlog(releaser: Releaser) -> Backlog:

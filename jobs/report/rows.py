@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from jobs.queue.ledger.days import HostDay
-from jobs.queue.policy.host_state import UpOrDown
+from jobs.queue.policy.host import UpOrDown
 from jobs.report.totals import DayRow, JobRow, Period
 
 
@@ -16,7 +16,7 @@ class HostRow:
     failed_again: int
     state: UpOrDown
     down_since: datetime | None
-    learned_limit: int | None
+    silent_since: datetime | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from config.wording import counted
 from jobs.report.rows import Review
 from jobs.report.totals import Period
 
+STATE_WORDS = {"up": "up", "down": "silent", "unknown": "unknown"}  # We see no more than that nothing finishes.
 TERMS = (
     "A skipped URL is one that the crawler has put aside after a failure, and a release puts it back in the queue. "
     "Finished means that the crawler is done with it, as it also is after a 404. "

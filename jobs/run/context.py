@@ -75,6 +75,10 @@ class RunContext:
     _began: float = field(default_factory=time.monotonic)
     _pause_read_at: float = field(default_factory=time.monotonic)
 
+    @property
+    def is_dry_run(self) -> bool:
+        return isinstance(self.writer, DryRunWriter)
+
     @cached_property
     def as_of(self) -> datetime:
         """The one time by which this try judges every URL, and from which their next waits count."""

@@ -97,8 +97,8 @@ class Line:
         def take(conn: sa.Connection, snapshot: Snapshot) -> Checkpoint:
             ours = require_free(snapshot)
             run = ours.half_done_run or next((run for run in ours.open_runs if run.id == resumed), None)
-            new = replace(self._new_run(ours, None), only_host=only_host)
-            return self._start(state, conn, ours, run or new, is_manual=True)
+            run = replace(run or self._new_run(ours, None), only_host=only_host)
+            return self._start(state, conn, ours, run, is_manual=True)
 
         # First without a lock: on SQLite, the other process may be inside one long statement.
         with state.database.connect() as conn:

@@ -9,7 +9,7 @@ from jobs.state.migrate import VERSION_TABLE
 from jobs.state.schema import JOB_STATES, RUNS
 from jobs.state.tables import State
 
-_UNIQUE_IN_A_QUEUE = ("job", "day", "key_id", "host_id", "subject", "instance")
+_UNIQUE_IN_A_QUEUE = ("job", "day", "key_id", "host", "subject", "instance")
 
 
 class QueueName(NamedTuple):

@@ -114,31 +114,36 @@ NOTICES = _table("notices", subject=Text, kind=Text, since=Instant, told_at=Inst
 
 # Released URLs and their hosts
 
-ATTEMPTS = _table(
-    "url_states",
+FAILED_URLS = _table(
+    "failed_urls",
     key_id=sa.BigInteger,
     key_text=Text,
-    url_crc=sa.BigInteger,  # so that the attempts do not pass to another URL that reuses the key
-    attempts=sa.Integer,
+    url_crc=sa.BigInteger,  # so that the failures do not pass to another URL that reuses the key
+    failures=sa.BigInteger,
+    attempts=sa.BigInteger,
     released_at=sa.BigInteger,
     first_released_at=sa.BigInteger,
 )
 OPEN_RELEASES = _table(
-    "open_releases",
+    "releases",
     id=sa.BigInteger,
     run_id=sa.BigInteger,
     released_at=sa.BigInteger,
     key_list=Text,
     host_list=Text,
+    crc_list=Text,
 )
 HOST_RELEASES = _table("host_releases", id=sa.BigInteger, counts=Text)
-HOSTS = _table(
-    "host_states",
+HOSTS = _table(  # `HostState` says what the columns mean.
+    "known_hosts",
     host_id=sa.BigInteger,
     host=Text,
-    state=Text,
-    released_at=sa.BigInteger,  # this column and the next repeat what queries need of the state
-    is_down=sa.Integer,
+    finished=sa.BigInteger,
+    failed_again=sa.BigInteger,
+    released_at=sa.BigInteger,
+    silent_since=sa.BigInteger,
+    owed_since=sa.BigInteger,
 )
+PAUSED_HOSTS = _table("paused_hosts", host=Text, paused_until=Instant)
 CRAWLERS = _table("crawlers", pace=Text)
 DAYS = _table("days", day=sa.Integer, totals=Text)

@@ -3,7 +3,9 @@
 Each imports its work only when it runs. That keeps the database stack out of `--help`, and Rich out of the daemon.
 """
 
+from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from jobs.queue.tables.hosts import Host
 
 _LIMIT = click.IntRange(1, 10**9)
+_host_option = partial(click.option, "--host", "hosts", type=parse_host, multiple=True, metavar="HOST")
 _csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV with a header row.")
 
 
@@ -69,43 +72,45 @@ def demo(session: Session) -> None:
 )
 @click.argument("name", metavar="JOB")
 @click.option("--dry-run", is_flag=True, help="Count what would change, and write nothing.")
-@click.option("--host", type=parse_host, metavar="HOST", help="Reset this host's URLs only.")
+@_host_option(help="Reset this host's URLs only. It may be repeated.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask, even if a daemon has other settings.")
 @reporting
-def run(session: Session, name: str, dry_run: bool, host: "Host | None", yes: bool) -> int:
+def run(session: Session, name: str, dry_run: bool, hosts: Sequence["Host"], yes: bool) -> int:
     """Run one job now.
 
     JOB is reset, cooldown, or the name of an SQL job or a crontab job.
     """
     from scheduler.cli import running
 
-    return running.run(session, name, dry_run=dry_run, host=host, may_ask=not yes)
+    return running.run(session, name, dry_run=dry_run, hosts=hosts, may_ask=not yes)
 
 
-@recrawl.command(epilog=examples("recrawl pause reset --for 2h", "recrawl pause reset"))
-@click.argument("job")
+@recrawl.command(epilog=examples("recrawl pause reset --for 2h", "recrawl pause --host example.com"))
+@click.argument("job", required=False)
+@_host_option(help="Hold this host's skipped URLs. It may be repeated.")
 @click.option(
     "--for", "duration", type=parse_duration, metavar="DURATION", help="Such as 2h.  [default: until resumed]"
 )
 @reporting
-def pause(session: Session, job: str, duration: timedelta | None) -> None:
-    """Pause a job's scheduled runs, on all replicas."""
+def pause(session: Session, job: str | None, hosts: Sequence["Host"], duration: timedelta | None) -> None:
+    """Pause a job's scheduled runs, or a host, on all replicas."""
     from scheduler.cli import operating
 
-    operating.pause(session, job, duration)
+    operating.set_paused(session, job, hosts, is_paused=True, duration=duration)
 
 
-@recrawl.command(epilog=examples("recrawl resume reset"))
-@click.argument("job")
+@recrawl.command(epilog=examples("recrawl resume reset", "recrawl resume --host example.com"))
+@click.argument("job", required=False)
+@_host_option(help="End this host's pause. It may be repeated.")
 @reporting
-def resume(session: Session, job: str) -> None:
-    """End a job's pause.
+def resume(session: Session, job: str | None, hosts: Sequence["Host"]) -> None:
+    """End the pause of a job or a host.
 
     A built-in job that missed a time then runs once, and so does one with `catch-up: on`.
     """
     from scheduler.cli import operating
 
-    operating.resume(session, job)
+    operating.set_paused(session, job, hosts, is_paused=False)
 
 
 # Setting up
@@ -220,15 +225,15 @@ def hosts(session: Session, limit: int | None, as_csv: bool) -> None:
     epilog=examples("recrawl urls --host example.com", "recrawl urls --held parked --csv > parked.csv"),
 )
 @click.option("--held", type=click.Choice(REASONS, case_sensitive=False), help="Only URLs held for this reason.")
-@click.option("--host", type=parse_host, metavar="HOST", help="Only this host's URLs.")
+@_host_option(help="Only this host's URLs. It may be repeated.")
 @click.option("--limit", type=_LIMIT, metavar="N", help="How many URLs.  [default: 20 on a terminal, else all]")
 @_csv_option
 @reporting
-def urls(session: Session, held: Reason | None, host: "Host | None", limit: int | None, as_csv: bool) -> None:
+def urls(session: Session, held: Reason | None, hosts: Sequence["Host"], limit: int | None, as_csv: bool) -> None:
     """List skipped URLs, and what holds each back."""
     from scheduler.cli import listing
 
-    listing.urls(session, reason=held, host=host, limit=limit, as_csv=as_csv)
+    listing.urls(session, reason=held, hosts=hosts, limit=limit, as_csv=as_csv)
 
 
 @recrawl.command(epilog=examples("recrawl explain 'https://example.com/page?id=7'", "recrawl explain example.com"))
@@ -255,13 +260,18 @@ def explain(session: Session, url: str) -> None:
     )
 )
 @click.argument("named", metavar="[URL]...", nargs=-1)
-@click.option("--host", type=parse_host, metavar="HOST", help="This host's URLs.")
+@_host_option(help="This host's URLs. It may be repeated.")
 @click.option("--since", metavar="TIME", help="URLs last released since an ISO time, or in the last 3d, say.")
 @click.option("--all", "everything", is_flag=True, help="Every URL.")
 @click.option("--dry-run", is_flag=True, help="Count them, and write nothing.")
 @reporting
 def revive(
-    session: Session, named: tuple[str, ...], host: "Host | None", since: str | None, everything: bool, dry_run: bool
+    session: Session,
+    named: tuple[str, ...],
+    hosts: Sequence["Host"],
+    since: str | None,
+    everything: bool,
+    dry_run: bool,
 ) -> None:
     """Forget URLs' past attempts.
 
@@ -269,18 +279,19 @@ def revive(
     """
     from scheduler.cli import urls
 
-    urls.revive(session, named, host=host, since=since, everything=everything, dry_run=dry_run)
+    urls.revive(session, named, hosts=hosts, since=since, everything=everything, dry_run=dry_run)
 
 
-@recrawl.command(epilog=examples("recrawl mark skipped 17 18", "recrawl mark visited 17"))
+@recrawl.command(epilog=examples("recrawl mark skipped 17 18", "recrawl mark skipped --host example.com"))
 @click.argument("state", type=click.Choice(["visited", "skipped"]))
-@click.argument("keys", metavar="KEY...", nargs=-1, required=True)
+@click.argument("keys", metavar="[KEY]...", nargs=-1)
+@_host_option(help="Take this host's pending URLs back to skipped. It may be repeated.")
 @reporting
-def mark(session: Session, state: str, keys: tuple[str, ...]) -> None:
+def mark(session: Session, state: str, keys: tuple[str, ...], hosts: Sequence["Host"]) -> None:
     """Set rows to visited or skipped, as the crawler would."""
     from scheduler.cli import urls
 
-    urls.mark(session, state, keys)
+    urls.mark(session, state, keys, hosts)
 
 
 @recrawl.group(epilog=examples("recrawl cooldown add example.com --for 2h", "recrawl cooldown list"))

@@ -1,6 +1,6 @@
 """Opening the database for a command. A shell often lacks some of the daemon's settings, and must be told."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,6 +14,8 @@ from jobs.admin.forecast import Forecast
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
 from jobs.errors import Denied, StateError
+from jobs.queue.releaser import Releaser
+from jobs.queue.tables.hosts import Host
 from jobs.run.job import Job
 from jobs.state.daemons import DaemonRecord
 from scheduler.cli.session import Session
@@ -31,8 +33,12 @@ class Connected:
     def jobs(self) -> list[Job]:
         return all_jobs(self.config, self.assembly)
 
-    def forecast(self, now: datetime) -> Forecast:
-        return Forecast(self.assembly, self.config.retry_rules, now)
+    @property
+    def releaser(self) -> Releaser:
+        return self.assembly.releaser(self.config.retry_rules)
+
+    def forecast(self, now: datetime, hosts: Sequence[Host] = ()) -> Forecast:
+        return Forecast(self.assembly, self.config.retry_rules, now, hosts)
 
     @property
     def lacks_a_daemon(self) -> bool:

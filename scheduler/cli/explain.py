@@ -1,5 +1,6 @@
 """explain, for a URL or a host."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import assert_never
@@ -20,26 +21,24 @@ from scheduler.cli.times import Times
 
 _WHY_HELD: dict[Reason, str] = {
     "rule": "A rule says `release = false`.",
+    "paused": "The host is paused. `recrawl resume --host` ends that.",
     "parked": "They have used up their attempts. `recrawl revive` gives them a fresh start.",
     "cooldown": "The host is cooling down.",
     "backoff": "They failed before, and wait for their next try.",
-    "probing": "The host gets more only as those that it has got finish.",
-    "host_limit": "They wait for their turn under the host's limit.",
+    "probing": "Each waits for its slot, unless the host's successes earn it a turn sooner.",
+    "host_limit": "They wait for their turn under the host's cap.",
 }
 
 
 def explain(session: Session, url: str) -> None:
     connected, now = connect_as_the_daemon(session, session.load()), utc_now()
-    forecast, times = connected.forecast(now), Times(session.zone, now)
-    try:
-        rows = single_urls.explain(forecast, url)  # first, because some tables store URLs without a scheme
+    times = Times(session.zone, now)
+    try:  # first as a URL, because some tables store URLs without a scheme
+        rows = single_urls.explain(connected.assembly, connected.config.retry_rules, url, now)
     except NotFound:
         if "/" in url or not (host := host_of_entry(url)):
             raise
-        if not (story := host_story(forecast, host.name)):
-            raise NotFound(
-                f"{host.name} has no skipped URL and no known release. `recrawl hosts` lists those that have."
-            ) from None
+        story = host_story(connected.forecast(now, [host]), host.name)
         session.show(asdict(story), _story(story, times))
         return
     text = (line for row in rows for line in _explained(row, connected, times))
@@ -54,7 +53,7 @@ def _explained(row: single_urls.Explanation, connected: Connected, times: Times)
     else:
         nothing = "nothing in this shell's settings" if connected.drift else "nothing"
         state = {
-            "pending": "is pending: it is the crawler's turn. A cooldown does not recall it.",
+            "pending": "is pending: it is the crawler's turn.",
             "visited": "is finished, and is not released again.",
             "other": "has a status that recrawl leaves alone.",
             "excluded": "is skipped, but RECRAWL_URLS_WHERE leaves it out.",
@@ -64,19 +63,17 @@ def _explained(row: single_urls.Explanation, connected: Connected, times: Times)
     if row.state == "other":
         yield "A reset releases only rows whose status is in RECRAWL_URLS_STATUS_SKIPPED."
         yield "If this one is stuck in progress, an SQL job can rescue it."
-    if settings.retry_probe and row.host_state == "down" and row.reason not in (None, "probing"):
-        yield f"{row.host} seems down, so once this hold ends, the URL may be held for probing."
-    if row.attempts and row.last_released_at:
+    if row.failures and row.last_released_at:
         last = times.in_sentence(row.last_released_at)
-        yield f"It has used {counted(row.attempts, 'attempt')}. Its last release was at {last}."
-    elif row.last_released_at and row.state == "skipped":
-        yield f"Its release at {times.in_sentence(row.last_released_at)} does not count against it."
+        yield f"It has failed again after {counted(row.failures, 'release')}, the last at {last}."
+    if row.silent_since:
+        yield f"No row of {row.host} has finished since {times.in_sentence(row.silent_since)}."
+    if row.next_slot_at and row.reason:
+        yield f"Its next slot is at {times.in_sentence(row.next_slot_at)}."
     if row.error and settings.has_errors:
         yield f"Its error is: {row.error}"
-    if row.learned_limit:
-        yield f"The learned limit of {row.host} is {counted(row.learned_limit, 'URL')} at a time."
     yield from (f"The rule at line {line} of {settings.retry_rules} applies." for line in row.rules)
-    if row.next_release_at:
+    if row.next_release_at and row.reason != "probing":
         yield f"The first run that can release it is at {times.in_sentence(row.next_release_at)}."
     elif row.state == "skipped" and settings.reset_schedule.is_off:
         yield "No reset is scheduled, because RECRAWL_RESET_SCHEDULE is off."
@@ -85,12 +82,14 @@ def _explained(row: single_urls.Explanation, connected: Connected, times: Times)
 
 
 def _why_it_is_held(row: single_urls.Explanation, reason: Reason, times: Times) -> list[str]:
-    until = ""
+    until, host = "", shlex.quote(row.host or "")
     if row.until:
         until = " for ever" if row.until >= FOR_EVER else f" until {times.in_sentence(row.until)}"
     match reason:
         case "rule":
             return ["is held by a rule that says `release = false`."]
+        case "paused":
+            return [f"is held, because {row.host} is paused{until}.", f"To end that: recrawl resume --host {host}"]
         case "parked":
             return [
                 "is parked: it has used up its attempts.",
@@ -105,45 +104,28 @@ def _why_it_is_held(row: single_urls.Explanation, reason: Reason, times: Times) 
                 "A wait ends a little early, so that it misses no run. `recrawl revive URL` ends it now.",
             ]
         case "probing":
-            return list(_why_it_waits_for_a_probe(row, until))
+            return [
+                f"waits for its slot. It goes sooner if it is the probe, or if other rows of {row.host} finish.",
+                f"To release the host's due URLs now: recrawl run reset --host {host}",
+            ]
         case "host_limit":
-            most = counted(min(filter(None, (row.max_per_host, row.learned_limit)), default=0), "URL")
-            return [f"waits for its turn: a reset releases at most {most} of {row.host}."]
+            return [
+                f"waits for its turn: a reset releases at most {counted(row.max_per_host or 0, 'URL')} of {row.host}."
+            ]
     assert_never(reason)
 
 
-def _why_it_waits_for_a_probe(row: single_urls.Explanation, until: str) -> Iterator[str]:
-    if row.host_state == "down":
-        yield f"is held for probing: {row.host} seems down, and gets one URL at a time until one finishes."
-    elif row.host_state == "up":
-        yield f"is held for probing: {row.host} has answered, and gets a few URLs for each one that finishes."
-    else:
-        yield f"is held for probing: {row.host} gets one URL first, to show that it answers."
-    if row.host_awaits_crawler:
-        yield "The crawler has yet to fetch what was last released. Once a URL finishes, the next reset releases more."
-    elif until:
-        yield f"The next probe is not due{until}."
-    else:
-        yield "Other URLs of this host go first."
-    yield f"To skip the probing: recrawl run reset --host {row.host}"
-
-
 def _story(story: HostStory, times: Times) -> Iterator[Block]:
-    if story.down_since:
-        yield f"{story.host} has seemed down since {times.in_sentence(story.down_since)}."
-    elif story.state == "up":
-        yield f"{story.host} is up."
-    else:
-        yield f"No released URL of {story.host} is known to have finished."
+    if story.silent_since:
+        yield f"No row of {story.host} has finished since {times.in_sentence(story.silent_since)}."
     if story.next_probe_at:
-        yield f"Its next probe is at {times.in_sentence(story.next_probe_at)}."
-    if story.learned_limit:
-        yield f"Its learned limit is {counted(story.learned_limit, 'URL')} at a time: when it got more, they failed."
+        yield f"Its next probe is at {times.in_sentence(story.next_probe_at)}, if a URL is due then."
     if story.finished or story.failed_again:
         yield f"Of its releases so far, {story.finished} finished and {story.failed_again} failed again."
     yield from (f"The rule at line {line} applies." for line in story.rules)
     free = story.skipped - sum(story.held.values())
-    yield f"It has {counted(story.skipped, 'skipped URL')}, of which a reset would now release {free}."
+    backlog = f"{counted(story.skipped, 'skipped URL')}, of which a reset would now release {free}"
+    yield f"{story.host} has {backlog if story.skipped else 'no skipped URL'}."
     held: list[list[Cell]] = [
         [story.held[reason], reason, why] for reason, why in _WHY_HELD.items() if story.held[reason]
     ]

@@ -17,6 +17,7 @@ from jobs.admin.forecast import Forecast
 from jobs.admin.listing import HostRow, UrlRow
 from jobs.queue.policy.decision import Reason
 from jobs.queue.tables.hosts import Host
+from jobs.report.summary import STATE_WORDS
 from scheduler.cli import stdout
 from scheduler.cli.connecting import connect_as_the_daemon
 from scheduler.cli.session import Session, error_json
@@ -27,7 +28,7 @@ from scheduler.observe.logs import printable
 Row = TypeVar("Row", HostRow, UrlRow)
 
 _ON_A_SCREEN = 20
-_LONGEST_ERROR = 120  # characters, in a table
+_LONGEST_ERROR, _LONGEST_URL = 120, 300  # characters, in a table
 _ROWS_PER_TABLE = 1000  # A table is laid out in memory.
 _LIKE_A_FORMULA = re.compile("[\t\r\n]|\\s*[-+=@\uff0d\uff0b\uff1d\uff20]")
 _WHOLE_NUMBER = re.compile(r"-?[0-9]+")
@@ -58,42 +59,47 @@ def hosts(session: Session, *, limit: int | None, as_csv: bool) -> None:
 
 
 def _host_cells(row: HostRow, times: Times) -> Sequence[Cell]:
-    state = styled(row.state, {"up": OK, "down": ERROR}.get(row.state, FAINT))
+    state = styled(STATE_WORDS[row.state], {"up": OK, "down": ERROR}.get(row.state, FAINT))
     return [row.host, row.skipped, row.held, row.finished, row.failed_again, state]
 
 
 def _host_note(row: HostRow, times: Times) -> str:
-    sentences = list(_error_limit_and_rules(row))
-    if row.next_probe_at:
-        opening = "Unless a pending URL finishes first, the" if row.pending else "The"
-        sentences.append(f"{opening} next probe is at {times.in_sentence(row.next_probe_at)}.")
+    sentences = list(_error_and_rules(row))
+    if row.silent_since:
+        sentences.append(f"No row has finished since {times.in_sentence(row.silent_since)}.")
     return " ".join(sentences)
 
 
-def _error_limit_and_rules(row: HostRow | UrlRow) -> Iterator[str]:
+def _error_and_rules(row: HostRow | UrlRow) -> Iterator[str]:
     if row.error and row.error != "-1":  # the default status says nothing
         yield f"Error: {row.error[:_LONGEST_ERROR].rstrip('.')}{'..' * (len(row.error) > _LONGEST_ERROR)}."
-    if row.learned_limit:
-        yield f"Learned limit: {row.learned_limit}."
     if row.rules:
         yield f"{'Rules: lines' if row.rules[1:] else 'Rule: line'} {', '.join(map(str, row.rules))}."
 
 
-def urls(session: Session, *, reason: Reason | None, host: Host | None, limit: int | None, as_csv: bool) -> None:
+def urls(session: Session, *, reason: Reason | None, hosts: Sequence[Host], limit: int | None, as_csv: bool) -> None:
     kind = _List(
         name="urls",
         row_type=UrlRow,
         header=["URL", "ATTEMPTS", "HELD BY", "NEXT RELEASE"],
         cells=_url_cells,
-        note=lambda row, _: " ".join(_error_limit_and_rules(row)),
+        note=lambda row, _: " ".join(_error_and_rules(row)),
         legend=Times.footnote,
-        when_empty="No skipped URL matches." if reason or host else "No URL is skipped.",
+        when_empty="No skipped URL matches." if reason or hosts else "No URL is skipped.",
     )
-    _print(session, kind, partial(listing.skipped_urls, reason=reason, host=host), limit=limit, as_csv=as_csv)
+    _print(
+        session,
+        kind,
+        partial(listing.skipped_urls, reason=reason, hosts=hosts),
+        hosts=hosts,
+        limit=limit,
+        as_csv=as_csv,
+    )
 
 
 def _url_cells(row: UrlRow, times: Times) -> Sequence[Cell]:
-    return [row.url, row.attempts, row.reason, times.cell(row.next_release_at)]
+    url = row.url if len(row.url) <= _LONGEST_URL else f"{row.url[:_LONGEST_URL]}..."
+    return [url, row.attempts, row.reason, times.cell(row.next_release_at)]
 
 
 def _print(
@@ -101,13 +107,14 @@ def _print(
     kind: _List[Row],
     read: Callable[[Forecast], Iterator[Row]],
     *,
+    hosts: Sequence[Host] = (),
     limit: int | None,
     as_csv: bool,
 ) -> None:
     if as_csv and session.as_json:
         raise UsageError("--json and --csv are two formats. Choose one.")
     connected, now = connect_as_the_daemon(session, session.load()), utc_now()
-    rest = read(connected.forecast(now))
+    rest = read(connected.forecast(now, hosts))
     rows = chain(list(islice(rest, 1)), rest)  # so that a wrong setting is reported before anything is printed
     if session.as_json:
         stdout.write(_as_json(session, kind.name, islice(rows, limit)))

@@ -1,13 +1,19 @@
 """pause, resume and migrate."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import timedelta
 
+from config.errors import UsageError
 from config.times import utc_now
+from config.wording import counted
 from jobs.admin.setup import create_tables, setup_sql
+from jobs.admin.single_urls import pending_pages
 from jobs.catalog import find_job
 from jobs.errors import DatabaseError, LoginRefused, Unreachable
+from jobs.queue.ledger.paused_hosts import pause_hosts
+from jobs.queue.tables.hosts import Host
 from jobs.run.announce import set_pause
 from jobs.state.job_states import UNTIL_RESUMED
 from jobs.state.migrate import REVISIONS
@@ -17,27 +23,32 @@ from scheduler.cli.terminal import Verbatim
 from scheduler.cli.times import Times
 
 
-def pause(session: Session, job: str, duration: timedelta | None) -> None:
-    now = utc_now()
+def set_paused(
+    session: Session, job: str | None, hosts: Sequence[Host], *, is_paused: bool, duration: timedelta | None = None
+) -> None:
+    if bool(job) == bool(hosts):
+        raise UsageError("Give either the name of a job, or --host.")
+    connected, now = connect_as_the_daemon(session, stateful(session.load())), utc_now()
     until = now + duration if duration else None
-    connected = _set_pause(session, job, until or UNTIL_RESUMED)
-    end = Times(session.zone, now).in_sentence(until) if until else f"`recrawl resume {job}`"
-    session.show(
-        {"job": job, "paused": True, "paused_until": until},
-        [f"{job} is paused until {end}.", *_consequences(connected, job)],
-    )
-
-
-def resume(session: Session, job: str) -> None:
-    _set_pause(session, job, None)
-    session.show({"job": job, "paused": False, "paused_until": None}, [f"{job} is not paused."])
-
-
-def _set_pause(session: Session, job: str, until: datetime | None) -> Connected:
-    connected = connect_as_the_daemon(session, stateful(session.load()))
-    find_job(connected.jobs, job)
-    set_pause(connected.assembly.store.for_writing(), job, until)
-    return connected
+    stored = (until or UNTIL_RESUMED) if is_paused else None
+    if job:
+        find_job(connected.jobs, job)
+        set_pause(connected.assembly.store.for_writing(), job, stored)
+        data: dict[str, object] = {"job": job}
+        subject, arguments, more = job, job, list(_consequences(connected, job)) if is_paused else []
+    else:
+        releaser = connected.releaser
+        urls = releaser.verified_urls()
+        urls.reader()
+        pause_hosts(connected.assembly.store.for_writing(), hosts, stored)
+        pending = sum(map(len, pending_pages(urls, releaser.host_list(hosts))))
+        data = {"hosts": list(map(str, hosts)), "pending": pending}
+        subject, arguments = " and ".join(map(str, hosts)), shlex.join(f"--host={host}" for host in hosts)
+        more = [f"The crawler may still fetch {counted(pending, 'pending URL')}."] if is_paused else []
+        more += [f"To take those back too: recrawl mark skipped {arguments}"] if is_paused and pending else []
+    end = Times(session.zone, now).in_sentence(until) if until else f"`recrawl resume {arguments}`"
+    news = f"Paused {subject} until {end}." if is_paused else f"Resumed {subject}."
+    session.show(data | {"paused": is_paused, "paused_until": until}, [news, *more])
 
 
 def _consequences(connected: Connected, name: str) -> Iterator[str]:

@@ -51,9 +51,9 @@ def _text(found: Review, times: Times) -> Iterator[Block]:
         ]
         yield from section("Days", _table(found, ["DAY", "RELEASED", "FINISHED", "FAILED AGAIN", "BACKLOG"], rows))
     if found.hosts:
-        header = ["HOST", "SKIPPED NOW", "FINISHED", "FAILED AGAIN", "STATE", "LEARNED LIMIT"]
+        header = ["HOST", "SKIPPED NOW", "FINISHED", "FAILED AGAIN", "STATE"]
         hosts: list[list[Cell]] = [
-            [each.host, each.skipped, each.finished, each.failed_again, each.state, each.learned_limit]
+            [each.host, each.skipped, each.finished, each.failed_again, summary.STATE_WORDS[each.state]]
             for each in found.hosts
         ]
         yield from section("Hosts, the worst first", _table(found, header, hosts), styled(summary.RANKING, FAINT))
@@ -69,7 +69,7 @@ def _text(found: Review, times: Times) -> Iterator[Block]:
 
 def _table(found: Review, header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
     """Without tracking, the columns that need it are left out."""
-    hidden = () if found.tracks_retries else ("FINISHED", "FAILED AGAIN", "STATE", "LEARNED LIMIT")
+    hidden = () if found.tracks_retries else ("FINISHED", "FAILED AGAIN", "STATE")
     places = [place for place, name in enumerate(header) if name not in hidden]
     return Table([header[place] for place in places], [[row[place] for place in places] for row in rows], wrapping=[0])
 

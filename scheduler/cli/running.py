@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -89,7 +89,7 @@ class _Interruption:
             os._exit(128 + number)
 
 
-def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_ask: bool) -> int:
+def run(session: Session, name: str, *, dry_run: bool, hosts: Sequence[Host], may_ask: bool) -> int:
     session.on_failure = lambda error: run_json(
         replace(Run.refused(name, Failure.of(error), utc_now()), dry_run=dry_run)
     )
@@ -103,7 +103,7 @@ def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_as
     else:
         connected = connect(session, config, writes=not dry_run)
     assembly, job = connected.assembly, find_job(connected.jobs, name)
-    if host:
+    if hosts:
         job.preflight_for_host()
     # A person reads the summary, so a log line would say the result twice.
     is_watched = is_terminal(sys.stderr) and not session.logs_json
@@ -112,7 +112,7 @@ def run(session: Session, name: str, *, dry_run: bool, host: Host | None, may_as
     else:
         if connected.drift and may_ask and not dry_run and _can_ask(session):
             _ask_first(job, interruption)
-        result = _run_in_database(assembly, job, interruption.stop, dry_run=dry_run, host=host, is_watched=is_watched)
+        result = _run_in_database(assembly, job, interruption.stop, dry_run=dry_run, hosts=hosts, is_watched=is_watched)
     session.show(run_json(result), run_text(job, result))
     if result.error is None:
         return 0
@@ -135,7 +135,7 @@ def _ask_first(job: Job, interruption: _Interruption) -> None:
 
 
 def _run_in_database(
-    assembly: Assembly, job: Job, stop: Stop, *, dry_run: bool, host: Host | None, is_watched: bool
+    assembly: Assembly, job: Job, stop: Stop, *, dry_run: bool, hosts: Sequence[Host], is_watched: bool
 ) -> Run:
     job.preflight()
     if not dry_run:
@@ -146,9 +146,9 @@ def _run_in_database(
         if is_watched and job.is_command:
             listener = Listener()
         elif is_watched:
-            listener = stack.enter_context(progress_bar(job.name, None if host else job.rows_to_do()))
+            listener = stack.enter_context(progress_bar(job.name, None if hosts else job.rows_to_do()))
         runner = assembly.runner(Listeners(listener), stop)
-        return (runner.dry_run if dry_run else runner.run_now)(job, only_host=host and str(host))
+        return (runner.dry_run if dry_run else runner.run_now)(job, only_host=" ".join(map(str, hosts)) or None)
 
 
 def _run_command(assembly: Assembly, job: CommandJob, stop: Stop, *, is_watched: bool) -> Run:

@@ -14,19 +14,28 @@ from scheduler.cli.times import past_time
 
 
 def revive(
-    session: Session, named: Sequence[str], *, host: Host | None, since: str | None, everything: bool, dry_run: bool
+    session: Session, named: Sequence[str], *, hosts: Sequence[Host], since: str | None, everything: bool, dry_run: bool
 ) -> None:
-    if bool(named) + bool(host or since) + everything != 1:
+    if bool(named) + bool(hosts or since) + everything != 1:
         raise UsageError("Say which URLs to revive: URL..., or --host and/or --since, or --all.")
-    assembly, now = connect(session, stateful(session.load()), writes=not dry_run).assembly, utc_now()
-    start = past_time(since, session.zone, now) if since else None
-    count = single_urls.revive(assembly, named=named, host=host, since=start, now=now, dry_run=dry_run)
+    connected = connect(session, stateful(session.load()), writes=not dry_run)
+    start, scope = past_time(since, session.zone, utc_now()) if since else None, connected.releaser.host_list(hosts)
+    count = single_urls.revive(connected.assembly, named=named, hosts=scope, since=start, dry_run=dry_run)
     line = f"The attempts of {counted(count, 'URL')} {'would be' if dry_run else 'are'} forgotten."
     session.show({"revived": count, "dry_run": dry_run}, [f"{line} No status has changed."])
 
 
-def mark(session: Session, state: str, keys: Sequence[str]) -> None:
-    rows, missing = single_urls.mark(connect(session, session.load()).assembly.urls(), state, keys)
+def mark(session: Session, state: str, keys: Sequence[str], hosts: Sequence[Host]) -> None:
+    if bool(keys) == bool(hosts) or (hosts and state != "skipped"):
+        raise UsageError("Give either the keys of rows, or `skipped` with --host.")
+    connected = connect(session, session.load())
+    if hosts:
+        rows, missing = (
+            single_urls.take_back(connected.assembly.urls(), connected.releaser.host_list(hosts)),
+            list[str](),
+        )
+    else:
+        rows, missing = single_urls.mark(connected.assembly.urls(), state, keys)
     data = {"state": state, "rows_affected": rows, "missing": missing}
     if missing:
         session.on_failure = lambda error: data | {"error": error_json(error)}

@@ -40,7 +40,7 @@ def test_a_row_that_breaks_a_unique_index_is_left_and_named(crawl, policy):
     assert "key 300" in message and ("one_of_each" in message or "UNIQUE" in message) and report["rows_locked"] == 0
     assert crawl.sql("SELECT id FROM urls WHERE visited = -1") == [(300,)] and crawl.history()[0]["rows_failed"] == 1
     if policy:
-        assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_url_states WHERE attempts > 0 GROUP BY attempts") == [
+        assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_failed_urls WHERE attempts > 0 GROUP BY attempts") == [
             (1, 9999)
         ]
 
@@ -130,7 +130,7 @@ def test_a_null_that_enters_the_key_in_mid_run_fails_the_resumed_run_with_its_ca
     first.signal(signal.SIGTERM)
     first.wait()
     crawl.sql("INSERT INTO urls VALUES (NULL, 1)")
-    crawl.start("serve").wait_log(r"status=failure.*key changed in mid-run, from \(id\) to no key.*NULL")
+    crawl.start("serve").wait_log(r"status=failure.*key changed in mid-run, from \(id\).*NULL")
     crawl.hold_back_the_next_try()
     assert -1 in crawl.statuses() and crawl.report("run", "reset")["status"] == "success" and -1 not in crawl.statuses()
 

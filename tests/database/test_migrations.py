@@ -37,6 +37,9 @@ def test_the_migrations_give_the_tables_that_the_code_uses(crawl):
         "recrawl_jobs",
         "recrawl_definitions",
         "recrawl_owed_runs",
+        "recrawl_url_states",
+        "recrawl_host_states",
+        "recrawl_open_releases",
         "recrawl_run_details",
     }
     files = sorted(Path(migrate.__file__).with_name("versions").glob("*.py"))
@@ -45,7 +48,7 @@ def test_the_migrations_give_the_tables_that_the_code_uses(crawl):
 
 def test_a_migration_that_was_cut_short_is_finished(crawl):
     crawl.create([-1]).cli("migrate")
-    crawl.sql("DROP TABLE recrawl_url_states", "DELETE FROM recrawl_schema_version")
+    crawl.sql("DROP TABLE recrawl_failed_urls", "DELETE FROM recrawl_schema_version")
     assert crawl.report("run", "reset", retry_backoff="1d")["rows_affected"] == 1
 
 
@@ -89,7 +92,7 @@ def test_the_state_can_live_in_another_schema(crawl):
     assert crawl.create([-1]).report("check")["ok"] and crawl.history() == []
     assert crawl.report("run", "reset", retry_backoff="1d")["rows_affected"] == 1
     assert crawl.tables() == ["urls"] and len(crawl.history()) == 1
-    assert crawl.value(f"SELECT queue FROM {schema}.recrawl_url_states").endswith(".urls")
+    assert crawl.value(f"SELECT queue FROM {schema}.recrawl_failed_urls").endswith(".urls")
 
 
 @every_database

@@ -2,7 +2,6 @@
 
 import statistics
 from collections import Counter
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
@@ -49,10 +48,9 @@ class CountingQueue(RealQueue):
 @only("sqlite")
 @pytest.mark.slow
 def test_the_counts_equal_those_of_a_simulated_crawl_though_history_keeps_one_run(crawl):
-    world = worlds.mixed_hosts("backlog", seed=2, days=4, links=400)
-    world = replace(world, urls=[url for url in world.urls if url.host < 25])
+    world = worlds.draw(2, worlds.SKIPS_A_COOLING_HOST._replace(hosts=10, runs="hourly"), days=4, size=600)
     with crawl.create([]).queue(**AUTO, history_limit=1) as assembly:
-        simulation.simulate(world, "auto", queue := CountingQueue(crawl, assembly))
+        simulation.simulate(world, queue := CountingQueue(crawl, assembly))
         period = report_at(assembly, 4 * DAY - 1, days=4).period
     counts = queue.counts
     assert (period.released, period.failed_again) == (counts.pop("released"), counts.pop("failed_again"))

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.simulation import AUTO
 from tests.conftest import every_database, only
-from tests.support.play import UP, Play, at
+from tests.support.play import DOWN, UP, Play, at
 from tests.support.servers import wait_for
 
 RULES = """\
@@ -58,12 +58,21 @@ def test_a_cap_for_one_error_leaves_the_hosts_other_urls_their_turns(crawl, tmp_
     rows = [("a.example", 429)] * 20 + [("a.example", 503)] * 20
     create(crawl, tmp_path, "[[rule]]\nerror = 429\nmax_per_host = 2", rows, error_type="INT")
     with crawl.queue(**AUTO) as queue:
-        play, sizes = Play(crawl, queue), []
-        for hour in range(3):
-            sizes.append(play.reset(hour))
+        play = Play(crawl, queue)
+        for hour in range(0, 30, 3):
+            play.reset(hour)
             assert crawl.value("SELECT COUNT(*) FROM urls WHERE visited = 0 AND problem = 429") <= 2
             play.fetch(UP)
-    assert sizes[:2] == [1, 5] and crawl.statuses()[20:] == [1] * 20
+    assert crawl.statuses()[20:] == [1] * 20
+
+
+@only("sqlite")
+def test_a_rules_own_limit_counts_every_failure_under_auto(crawl, tmp_path):
+    create(crawl, tmp_path, '[[rule]]\nerror = "*ENOTFOUND*"\nmax_attempts = 2', [("gone.example", "ENOTFOUND")])
+    with crawl.queue(**AUTO) as queue:
+        play = Play(crawl, queue)
+        assert len(play.hours(range(0, 200, 20), DOWN)) == 2
+    assert play.result.counts.held == {"parked": 1}
 
 
 @only("postgres", "mysql")

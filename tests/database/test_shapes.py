@@ -199,7 +199,7 @@ def test_attempts_follow_any_key(crawl, shape):
     crawl.sql(update, new=shape.labels[0], old=shape.labels[1])
     result = crawl.run(retry_max_attempts=1)
     assert (result.error, result.counts.rows_affected, result.counts.held["parked"]) == (None, 0, count - finished)
-    assert crawl.value("SELECT COUNT(*) FROM recrawl_url_states") == count - finished
+    assert crawl.value("SELECT COUNT(*) FROM recrawl_failed_urls") == count - finished
 
 
 @cases(lambda shape: shape in (SHAPES["composite"], SHAPES["unsigned bigint"]))
@@ -209,7 +209,7 @@ def test_a_second_attempt_is_counted_for_a_key_that_is_stored_as_a_digest(crawl,
     for _ in range(2):
         assert crawl.run(retry_max_attempts=5).counts.rows_affected == count
         crawl.sql("UPDATE urls SET visited = -1 WHERE visited = 0")
-    assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_url_states GROUP BY attempts") == [(2, count)]
+    assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_failed_urls GROUP BY attempts") == [(2, count)]
 
 
 @cases(lambda shape: shape in (SHAPES["prisma"], SHAPES["char(36)"]))
@@ -291,4 +291,4 @@ def test_a_statement_binlog(kind, tmp_path):
         assert -1 not in crawl.statuses()
         crawl.sql("UPDATE urls SET visited = -1 WHERE id % 2 = 1")
         assert crawl.run(retry_max_attempts=2).status == "success"
-        assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_url_states GROUP BY attempts") == [(2, 1000)]
+        assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_failed_urls GROUP BY attempts") == [(2, 1000)]

@@ -31,7 +31,7 @@ def test_a_report_and_a_hosts_story_as_json_and_as_text(crawl):
     assert (story["state"], story["finished"], story["held"]["backoff"]) == ("up", 6, 4)
     for command in (["report"], ["explain", "a.example"]):
         assert MARKUP.replace("\x1b", "\\x1b") in crawl.cli(*command).out
-    assert "recrawl hosts" in crawl.cli("explain", "b.example", code=1).err
+    assert "b.example has no skipped URL" in crawl.cli("explain", "b.example").out
     assert "3d" in crawl.cli("report", "--since", "lately", code=2).err
     assert "Give another path" in crawl.cli("report", "--html", "/", code=2).err
     assert [len(crawl.report("history", "--since", since)["runs"]) for since in ("1h", "2999-01-01")] == [2, 0]

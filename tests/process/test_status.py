@@ -175,21 +175,21 @@ def test_outcomes_and_a_host_that_is_down_are_shown(crawl):
     assert crawl.report("status")["hosts_down"] == 1 and crawl.report("hosts")["hosts"][0]["state"] == "down"
     held = crawl.report("urls", "--held", "probing")["urls"]
     text = crawl.cli("explain", held[0]["url"]).out
-    assert "held for probing" in text and "run reset --host down.example" in text
-    assert "down.example seems down" in text
+    assert "waits for its slot" in text and "run reset --host down.example" in text
+    assert "No row of down.example has finished since" in text
 
 
 @only("sqlite")
-def test_explain_says_when_it_is_the_crawlers_turn_and_when_a_second_rule_waits(crawl):
+def test_explain_gives_the_next_slot_and_what_was_seen_of_the_host(crawl):
     crawl.create([(f"https://a.example/{n}", -1) for n in range(3)])
-    crawl.settings |= {"retry_probe": "4h", "retry_backoff": "1d", "reset_schedule": "@hourly"}
+    crawl.settings |= {"retry": "auto"}
     crawl.run()
     [(probe,)] = crawl.sql("SELECT url FROM urls WHERE visited = 0")
-    text = crawl.cli("explain", crawl.report("urls")["urls"][0]["url"]).out
-    assert "The crawler has yet to fetch" in text and "The first run that can release it" not in text
+    [waiting] = crawl.report("explain", crawl.report("urls")["urls"][0]["url"])["rows"]
+    assert timedelta(0) < datetime.fromisoformat(waiting["next_slot_at"]) - datetime.now(UTC) <= timedelta(days=1)
     assert "Each reset updates these" in crawl.cli("history").out
 
     crawl.sql("UPDATE urls SET visited = -1")
-    assert "does not count against it" in crawl.cli("explain", probe).out
-    text = crawl.cli("explain", probe, retry_probe="auto").out
-    assert "held by backoff" in text and "a.example seems down" in text
+    text = crawl.cli("explain", probe).out
+    assert "held by backoff" in text
+    assert "No row of a.example has finished since" in text

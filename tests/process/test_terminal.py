@@ -170,7 +170,8 @@ def test_one_of_a_thing_is_singular(crawl):
     crawl.create([-1]).settings["retry_max_attempts"] = 1
     crawl.run()
     assert crawl.cli("mark", "skipped", 1).out == "1 row marked skipped.\n"
-    assert "1 attempt." in crawl.cli("explain", "https://h1.example/1").out
+    assert "after 1 release," in crawl.cli("explain", "https://h1.example/1").out
+    crawl.run()
     assert "of 1 URL are" in crawl.cli("revive", "--all").out
 
 
@@ -219,11 +220,10 @@ def test_on_a_terminal_a_run_asks_before_it_overrides_the_daemon(crawl):
         assert "[y/N]" not in on_a_screen(crawl, "run", "reset", flag).raw
 
 
-def test_hosts_says_that_a_pending_url_may_end_the_wait_for_the_next_probe(crawl):
+def test_hosts_gives_the_next_probe_of_a_silent_host(crawl):
     crawl.create([(f"https://a.example/{n}", -1) for n in range(3)])
     crawl.settings |= {"retry_probe": "4h", "reset_schedule": "@hourly"}
     crawl.run()
-    assert "Unless a pending URL finishes first" in on_a_screen(crawl, "hosts").raw
     crawl.sql("UPDATE urls SET visited = -1")
     assert "The next probe is at" in on_a_screen(crawl, "hosts").raw
 

@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.slow, first_install]
 
 # The values of these keys differ from one call to the next, or are prose.
 VARYING = {"started_at", "finished_at", "duration_seconds", "instance", "message", "overdue_seconds"}
+REMOVED = {"learned_limit"}  # as the changelog says
 # These differ too when the two versions have each done the work themselves, or name the newest migration.
 VARYING_BETWEEN_COPIES = {
     "until",
@@ -32,6 +33,7 @@ VARYING_BETWEEN_COPIES = {
     "released_at",
     "median_seconds",
     "p90_seconds",
+    "host_state",  # The release took `run reset --host` for an answer of the host's.
 }
 
 
@@ -50,7 +52,9 @@ def old():
 def assert_kept(was, now, varying=frozenset(), path="$"):
     """Everything in the JSON value `was` is in `now`, which may have more keys."""
     if isinstance(was, dict):
-        assert isinstance(now, dict) and was.keys() <= now.keys(), (path, was, now)
+        was = {key: value for key, value in was.items() if key not in REMOVED}
+        assert isinstance(now, dict), path
+        assert was.keys() - now.keys() == set(), path
         for key, value in was.items():
             if key == "findings":  # there may be more of them, in any order
                 assert all(finding.keys() >= {"level", "topic", "message"} for finding in now[key])
@@ -205,7 +209,7 @@ def test_what_the_second_release_stored_opens_whole(crawl, tmp_path):
     before = stored(crawl)
     kept = ("attempts", "hosts", "open_releases", "notices", "host_releases")
     assert all(before[f"recrawl_{name}"] for name in kept) and set(counters(crawl)) == {0, 1}
-    commands = [("history", "--limit", 99), ("hosts",), ("urls",), ("explain", urls[0]), ("run", "reset", "--dry-run")]
+    commands = [("history", "--limit", 99), ("hosts",), ("urls",)]
     reports = [crawl.report(*command, launcher=old) for command in commands]
     assert [host["state"] for host in reports[1]["hosts"]] == ["down", "up"]
 
@@ -213,8 +217,13 @@ def test_what_the_second_release_stored_opens_whole(crawl, tmp_path):
         steps = [rb"CREATE TABLE[^(]*host_states", rb"DELETE FROM \S*run_details", rb"DELETE FROM \S*recrawl_hosts"]
         kill_each_step_of_a_migration(crawl, *steps)
     crawl.cli("migrate")
-    for command, report in zip(commands, reports, strict=True):
-        assert_kept(report, crawl.report(*command), VARYING if "--dry-run" in command else set(), command[0])
+    assert_kept(reports[0], crawl.report(*commands[0]))
+    for report, (name, *_) in zip(reports[1:], commands[1:], strict=True):  # What is to come follows today's rules.
+        now = crawl.report(name)[name]
+        fields = ("host", "state", "finished", "failed_again") if name == "hosts" else ("url", "attempts")
+        assert [[row[field] for field in fields] for row in now] == [
+            [row[field] for field in fields] for row in report[name]
+        ]
     assert stored(crawl)["recrawl_notices"] == before["recrawl_notices"]
     write_jobs(crawl, tmp_path, RARELY, bump=f"-- catch-up: on\n{bump}")  # Its time was years ago.
     daemon = crawl.start("serve")

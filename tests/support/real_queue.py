@@ -13,9 +13,9 @@ class RealQueue(MemoryQueue):
         super().__init__()
         self._crawl, self._assembly, self._new_rows, self._marks = crawl, assembly, [], {}
 
-    def add(self, key, url, host):
-        super().add(key, url, host)
-        self._new_rows.append((key, url, 0))
+    def add(self, key, url, host, status):
+        super().add(key, url, host, status)
+        self._new_rows.append((key, url, status))
 
     def mark(self, key, status):
         super().mark(key, status)

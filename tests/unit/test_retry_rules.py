@@ -1,165 +1,157 @@
-"""The retry rules without a database: against a model, under any sequence of events, and in simulated crawls."""
+"""The four retry rules without a database: one by one, under any sequence of events, and in simulated crawls."""
 
 import random
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
 from benchmarks import simulation, worlds
 from benchmarks.memory_queue import PENDING, SKIPPED, VISITED, MemoryQueue
 from benchmarks.outages import Replayed
-from jobs.queue.ledger.host_states import dump_state, load_state
-from jobs.queue.policy.decision import REASONS, Hold, Limits, Terms, Url, decide
-from jobs.queue.policy.host_control import Allowance, HostController
-from jobs.queue.policy.host_state import DAY, HOUR, UNKNOWN_HOST, HostReport
-from tests.support.retry_model import generated_case, ms
+from jobs.queue.policy.decision import Limits, Past, decide
+from jobs.queue.policy.host import DAY, HOUR
+
+LONGEST_WAIT = 14 * DAY + 16 * DAY  # the last backoff, and then the rarest slot
 
 
-def test_a_hold_has_one_reason_and_ends_with_the_longest_wait():
-    limits, url = Limits(backoff=(10,), max_attempts=2), Url(1, "a.example", 443, 0, attempts=1, released_at=100)
-    down = Allowance(0, "probing", next_probe=130)
-    assert decide(url, Terms(limits), 110) is None
-    assert decide(url, Terms(limits), 109) == Hold("backoff", 110)
-    assert decide(url, Terms(limits, cooling_until=105), 101) == Hold("cooldown", 110)
-    assert decide(url, Terms(limits, down), 101) == Hold("backoff", 130)
-    assert decide(url, Terms(limits, down), 120) == Hold("probing", 130)
-    assert decide(url._replace(attempts=2), Terms(limits, down, cooling_until=105), 101) == Hold("parked")
-    assert decide(url._replace(attempts=2), Terms(limits._replace(release=False)), 101) == Hold("rule")
-
-
-def test_the_rules_follow_the_model():
-    seen = Counter()
-    for seed in range(600):
-        model, rounds = generated_case(seed, rounds=14)
-        queue, now = MemoryQueue(**model.settings), 0
-        for key, host in model.hosts.items():
-            queue.add(key, model.url(key), host, SKIPPED)
-        for turn in rounds:
-            now += turn.hours
-            model.crawl(turn, now)
-            for host, span in turn.cooldowns:
-                queue.cool(host, ms(now + span))
-            for key, status in model.status.items():
-                queue.mark(key, status)
-            counts = queue.reset(ms(now)) if turn.job == "reset" else queue.expire_cooldowns(ms(now))
-            assert (counts, queue.status) == (model.run(turn.job, now), model.status), (seed, now)
-            seen += counts
-    assert min(seen[reason] for reason in {*REASONS, "released"} - {"rule"}) > 500
+def ms(hours):
+    return simulation.START + hours * HOUR
 
 
 def host_with(count, **settings):
-    queue = MemoryQueue(**settings)
-    for key in range(count):
+    queue = MemoryQueue(**settings or simulation.AUTO)
+    for key in range(1, count + 1):
         queue.add(key, f"https://a.example/{key}", "a.example", SKIPPED)
     return queue
 
 
-def rounds(queue, hours, works, *, cools=False):
-    """How many URLs each reset releases, by hour. `works` is given the hour, the key and its place in the round."""
-    sizes = {}
+def releases(queue, hours, works):
+    """The keys that each reset releases, by hour. `works` is given the hour and the key."""
+    found = {}
     for hour in hours:
-        queue.reset(ms(hour))
-        is_cooling = False
-        for place, key in enumerate(queue.pending()):
-            sizes[hour], is_good = place + 1, not is_cooling and works(hour, key, place)
-            is_cooling = cools and not is_good
-            queue.mark(key, VISITED if is_good else SKIPPED)
-    return sizes
+        if keys := queue.reset(ms(hour)):
+            found[hour] = keys
+        for key in keys:
+            queue.mark(key, VISITED if works(hour, key) else SKIPPED)
+    return found
 
 
-@pytest.mark.parametrize("settings", [simulation.AUTO, simulation.BY_HAND], ids=["auto", "by hand"])
-def test_a_rate_limit_is_learned(settings):
-    sizes = list(rounds(host_with(3000, **settings), range(48), lambda hour, key, place: place < 30).values())
-    assert sizes[:3] == [1, 5, 25] and sizes[4] == 30 and len(sizes) == 48
-    assert min(sizes[4:]) == 30 and max(sizes[4:]) <= 46 and sum(sizes[4:]) < 1.2 * 30 * 44
+def test_a_hold_has_one_reason():
+    limits, past = Limits(backoff=(10,), max_attempts=2), Past(failures=1, attempts=1, released_at=100)
+    assert [decide(7, past, limits, None, now) for now in (109, 110)] == ["backoff", None]
+    assert decide(7, Past(2, 2, 100), limits, None, 101) == "parked"
+    assert decide(7, Past(2, 2, 100), limits._replace(release=False), None, 101) == "rule"
 
 
-@pytest.mark.parametrize("settings", [simulation.AUTO, simulation.BY_HAND], ids=["auto", "by hand"])
-def test_empty_pages_under_a_cooling_crawler_cost_no_good_page(settings):
-    queue = host_with(500, **settings)
-    rounds(queue, range(10 * 24), lambda hour, key, place: key % 20, cools=True)
-    assert [key for key, status in queue.status.items() if status != VISITED] == list(range(0, 500, 20))
+def test_a_url_waits_longer_after_each_failed_retry():
+    hours = list(releases(host_with(1), range(60 * 24), lambda *_: False))
+    gaps = [later - earlier for earlier, later in pairwise(hours)]
+    for gap, backoff in zip(gaps, (2, 12, 48, 96, 192, 336, 336), strict=False):
+        assert 0.55 * backoff <= gap <= max(backoff, 4)
 
 
-@pytest.mark.parametrize("settings", [simulation.AUTO, simulation.BY_HAND], ids=["auto", "by hand"])
-@pytest.mark.parametrize("days", [3, 11, 100])
-def test_a_host_with_one_url_is_tried_within_a_day_of_its_return(settings, days):
-    probes = rounds(host_with(1, **settings), range(days * 24 + 48), lambda hour, key, place: hour >= days * 24)
-    assert days * 24 <= max(probes) <= days * 24 + 24 and len(probes) <= 2.3 * days + 4
+def test_a_backlog_is_spread_over_a_day_even_if_nothing_is_heard_of_it():
+    queue = host_with(2400)
+    sizes = [len(queue.reset(ms(hour))) for hour in range(25)]
+    assert sum(sizes) == 2400
+    assert sizes[0] == 1
+    assert 60 < min(sizes[1:]) <= max(sizes) < 140
 
 
-def test_the_wait_before_a_probe_follows_the_age_of_the_outage():
-    assert list(rounds(host_with(50, retry="auto"), range(100), lambda *_: False)) == [0, 2, 4, 8, 16, 31, 54, 77]
+def test_a_silent_host_gets_ever_fewer_slots_and_a_probe_at_least_daily():
+    by_hour = releases(host_with(16_000), range(10 * 24), lambda *_: False)
+    assert 700 < sum(len(keys) for hour, keys in by_hour.items() if hour >= 9 * 24) < 1300
+    probes = list(releases(host_with(30), range(10 * 24), lambda *_: False))
+    assert max(later - earlier for earlier, later in pairwise(probes)) <= 24
 
 
-def test_a_slow_crawler_gets_large_rounds_and_a_host_that_is_down_ever_smaller_ones():
-    queue, sizes = host_with(1000, retry="auto"), []
-    for day in range(5):
-        for hour in range(24):
-            queue.reset(ms(day * 24 + hour))
-        sizes.append(len(pending := queue.pending()))
-        for key in pending:
-            queue.mark(key, VISITED if day == 0 else SKIPPED)
-    assert queue.pace.is_slow and sizes[1:] == [100, 4, 1, 1]
+def test_each_success_earns_one_more_url_and_so_does_a_first_time_fetch():
+    queue = host_with(50)
+    [probe] = queue.reset(ms(0))
+    queue.mark(probe, VISITED)
+    for key in range(100, 107):
+        queue.add(key, f"https://a.example/{key}", "a.example", VISITED)
+    assert len(queue.reset(ms(0) + 1)) == 8
 
 
-def test_news_in_two_reports_takes_no_host_down_that_has_answered():
-    controller, answer, failures = HostController("auto"), HostReport(), HostReport()
-    answer.add_finished(ms(0))
-    for crc in range(5):
-        failures.add_failed(ms(0), crc, attempts=1)
-    for reports in ((answer, failures), (failures, answer)):
-        host = UNKNOWN_HOST
-        for report in reports:
-            host = controller.observe(host, report, ms(1))
-        assert (host.is_down, controller.allowance(host, ms(1)).turns) == (False, 5)
+def test_a_slot_that_falls_in_a_cooldown_or_in_downtime_stays_owed():
+    cooled, down = host_with(500), host_with(500)
+    for hour in range(25):
+        cooled.reset(ms(hour), cooling=["a.example"])
+    down.reset(ms(0))
+    for queue in (cooled, down):
+        queue.reset(ms(25))
+        assert set(queue.status.values()) == {PENDING}
 
 
-def restart(queue):
-    """Only what is stored survives."""
-    queue.hosts = {name: load_state(dump_state(host)) for name, host in queue.hosts.items()}
+def test_an_old_backlog_that_is_mostly_dead_gives_up_its_good_pages():
+    queue = host_with(1000)
+    releases(queue, range(3 * 24), lambda _, key: key % 10 == 0)
+    assert Counter(queue.status.values())[VISITED] == 100
 
 
-@pytest.mark.parametrize("crawls_every", [1, 24], ids=["hourly", "nightly"])
-def test_no_past_leaves_a_good_url_on_a_live_host_held_for_ever(crawls_every):
-    """After the arbitrary past, the crawler skips all that follows a dead URL, which is the worst that one does."""
-    steps = [HOUR] * 8 + [0, 5 * HOUR, DAY, 9 * DAY, -HOUR // 2, -DAY, 365 * DAY, -365 * DAY]
-    for seed in range(60):
-        chance = random.Random(seed)
-        queue, now = host_with(chance.choice([1, 2, 3, 10, 40]), retry="auto"), ms(0)
-        for _ in range(chance.randrange(80)):
-            queue.reset(now := now + chance.choice(steps))
-            fates = chance.choice([[SKIPPED], [SKIPPED] * 9 + [VISITED], [PENDING], [PENDING, SKIPPED], [VISITED]])
-            for key in queue.pending():
-                queue.mark(key, chance.choice(fates))
-            if chance.random() < 0.1:
-                queue.mark(chance.choice(list(queue.status)), SKIPPED)
-                restart(queue)
-        dead = {key for key in queue.status if chance.random() < 0.3}
-        for hour in range(0, 365 * 24, 1 if crawls_every == 1 else 6):
-            if all(status == VISITED or key in dead for key, status in queue.status.items()):
-                break
-            queue.reset(now + hour * HOUR)
-            is_cooling = False
-            for key in queue.pending() if hour % crawls_every == 0 else ():
-                is_cooling |= key in dead
-                queue.mark(key, SKIPPED if is_cooling else VISITED)
-        else:
-            pytest.fail(f"seed {seed}: {queue.hosts}")
+def test_random_time_outs_do_not_choke_a_large_site():
+    queue, chance = host_with(1600), random.Random(1)
+    releases(queue, range(2 * 24), lambda _, key: key % 2 and chance.random() > 0.02)
+    assert Counter(queue.status.values())[VISITED] == 800
+
+
+def test_after_an_hour_without_a_network_a_url_goes_again_within_four():
+    assert list(releases(host_with(1), range(9), lambda hour, _: hour > 0))[1] <= 4
+
+
+def test_an_outage_parks_nothing_but_a_dead_url_among_good_ones_is_parked():
+    queue = host_with(40, retry="auto", retry_max_attempts=1)
+    releases(queue, range(5 * 24), lambda *_: False)
+    assert {past.attempts for past in queue.pasts.values()} == {0}
+    releases(queue, range(5 * 24, 20 * 24), lambda _, key: key % 10)
+    assert [key for key, status in queue.status.items() if status != VISITED] == [10, 20, 30, 40]
+    assert any(past.attempts for past in queue.pasts.values())
+
+
+def test_a_cap_is_a_ceiling_over_the_floor_and_every_url_gets_its_turn():
+    by_hour = releases(host_with(300, retry="auto", retry_max_per_host=3), range(24 * 12), lambda _, key: key % 2)
+    assert max(map(len, by_hour.values())) == 3
+    assert len({key for keys in by_hour.values() for key in keys}) == 300
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_skipped_url_waits_for_more_than_30_days(seed):
+    """Whatever the outcomes and the past. Days count from the first reset, and while the clock is not put back.
+
+    A cooldown or downtime may put a release off, but only until the next reset that is free to make it.
+    """
+    chance = random.Random(seed)
+    queue, now = host_with(chance.choice([1, 3, 40])), ms(0)
+    waiting_since, fates, longest = dict.fromkeys(queue.status, now), [SKIPPED], 0
+    queue.reset(now)
+    for _ in range(400):
+        step = chance.choice([HOUR] * 40 + [0, 5 * HOUR, DAY] * 10 + [9 * DAY, 40 * DAY, -HOUR // 2, -365 * DAY])
+        now, is_cooling = now + step, chance.random() < 0.2
+        if step < 0:
+            waiting_since = dict.fromkeys(waiting_since, now + HOUR)
+        queue.reset(now, cooling=["a.example"] * is_cooling)
+        if not is_cooling:
+            longest = max([longest, *(now - waiting_since[key] for key in queue.keys_with[SKIPPED])])
+
+        if chance.random() < 0.05:
+            fates = chance.choice([[SKIPPED], [SKIPPED] * 9 + [VISITED], [PENDING], [PENDING, SKIPPED, 2]])
+        for key in [key for key, status in queue.status.items() if status != SKIPPED]:
+            queue.mark(key, chance.choice(fates))
+            waiting_since[key] = now
+    assert 0 < longest <= LONGEST_WAIT
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("crawl_name", "fewer", "delay"), [("cooling", 0.7, 0.5), ("blunt", 6, 0.5), ("nightly", 2.5, 1.3)]
-)
-def test_auto_against_the_nightly_cron_line(crawl_name, fewer, delay):
-    """One seed, so the bounds are wider than the figures in the docs."""
-    world = worlds.WORLDS[crawl_name](101)
-    cron, auto = (simulation.simulate(world, way) for way in (simulation.NIGHTLY_CRON, "auto"))
-    assert auto.missed_share <= 0.002 and cron.failed_retries / auto.failed_retries >= fewer
-    assert auto.mean_delay / cron.mean_delay <= delay
+@pytest.mark.parametrize("traits", [worlds.SKIPS_A_COOLING_HOST, None], ids=["skips a cooling host", "drawn"])
+def test_auto_against_the_nightly_cron_line(traits):
+    """One world each, so the bounds are wider than the figures in the docs."""
+    found = simulation.compare(7, traits)
+    assert found.delay < 0.6
+    assert found.auto.missed <= found.cron.missed
 
 
 def test_a_record_of_outages_is_replayed(tmp_path):
     (tmp_path / "outages.csv").write_text("site,observed_from,observed_to,down_from,down_to\n7,0,36000,9000,18000\n")
-    assert Replayed(tmp_path / "outages.csv")(random.Random(1), 10) == {3, 4}
+    assert Replayed(tmp_path / "outages.csv")(random.Random(1), 20, 2) == set(range(5, 10))

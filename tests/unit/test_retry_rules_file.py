@@ -1,5 +1,6 @@
 """Reading the file of retry rules."""
 
+import random
 from datetime import timedelta
 
 import pytest
@@ -36,6 +37,7 @@ def test_a_file_as_people_save_it(tmp_path, data):
     [
         ("host", "*.bücher.example", "www.xn--bcher-kva.example", "www.bucher.example"),
         ("host", "::1", "[::1]", "1"),
+        ("host", "2001:DB8:0:0::1", "[2001:db8::1]", "[2001:db8::2]"),
         ("host", "a.example", "a.example", "a.example.org"),
         ("error", "[Errno 8]*what?", "[errno 8] a\nb what?", "E whatx"),
         ("error", "5*", "503", "405"),
@@ -71,3 +73,15 @@ def test_a_bad_rule_is_named_with_its_place(tmp_path, text, words):
     with pytest.raises(SettingsError) as error:
         read(tmp_path, text)
     assert words in str(error.value) and "rules.toml" in str(error.value) and "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_pass_over_many_patterns_finds_the_rules_that_match_one_by_one(tmp_path, seed):
+    chance = random.Random(seed)
+
+    def text(letters, longest):
+        return "".join(chance.choices(letters, k=chance.randint(1, longest)))
+
+    rules = read(tmp_path, "".join(f'[[rule]]\nerror = "{text("abc*", 5)}"\nrelease = false\n' for _ in range(300)))
+    for error in (text("abcA", 8) for _ in range(100)):
+        assert rules.matching("", error) == tuple(place for place, rule in enumerate(rules) if rule.matches("", error))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
+from config.retry_rules import Rules
 from config.settings import UrlTableSettings
 from jobs.admin.check.catalogue import list_values, sample_values
 from jobs.admin.url_counts import count_urls
@@ -29,8 +30,10 @@ def findings(assembly: Assembly) -> Iterator[Finding]:
                 hazards = list(assembly.database.dialect.hazards(conn, status_is_indexed=False))
             yield from (Finding("warning", "hazard", hazard) for hazard in hazards)
             return
-    urls = assembly.releaser(()).verified_urls()
-    yield from _statuses(urls, has_filter=bool(assembly.settings.urls_where))
+    urls = assembly.releaser(Rules()).verified_urls()
+    yield from _statuses(
+        urls, has_filter=bool(assembly.settings.urls_where), probes=bool(assembly.settings.retry_probe)
+    )
     yield from _own_retry_columns(urls, assembly.settings)
     if assembly.settings.tracks_retries or assembly.settings.cooldown_enabled:
         yield from _hosts(urls)
@@ -50,7 +53,7 @@ def findings(assembly: Assembly) -> Iterator[Finding]:
     yield Finding("ok", "grants", f"This account may read and update `{urls.table.name}`.")
 
 
-def _statuses(urls: UrlTable, *, has_filter: bool) -> Iterator[Finding]:
+def _statuses(urls: UrlTable, *, has_filter: bool, probes: bool) -> Iterator[Finding]:
     yield from (Finding("warning", "mapping", doubt) for doubt in urls.doubts())
     counts = count_urls(urls, has_filter=has_filter)
     yield Finding("ok", "mapping", f"`{urls.table.name}`.`{urls.status.name}`: {counts}.")
@@ -61,6 +64,10 @@ def _statuses(urls: UrlTable, *, has_filter: bool) -> Iterator[Finding]:
         return
     is_named = urls.statuses.is_visited | urls.statuses.is_pending | urls.statuses.is_skipped
     others = sample_values(urls.table, urls.status, sa.and_(sa.case((is_named, 0), else_=1) == 1, urls.in_scope))
+    if probes:
+        gain = "Its hosts then earn a release for each such row. Until then they seem silent, and wait up to 16 days."
+        advice = f"If a status among {list_values(others)} means finished, add it to RECRAWL_URLS_STATUS_VISITED."
+        yield Finding("warning", "retries", f"{advice} {gain}")
     if by_state["pending"] or by_state["skipped"]:
         advice = "recrawl leaves them alone. If one is a passing failure, add it to RECRAWL_URLS_STATUS_SKIPPED."
         yield Finding("ok", "mapping", f"The other rows hold {list_values(others)}. {advice}")

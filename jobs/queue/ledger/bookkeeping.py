@@ -1,211 +1,205 @@
-"""Keeping the retry tables up to date, before and after a reset releases anything."""
+"""Keeping the retry tables up to date, before and after a run releases anything."""
 
-from array import array
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import compress
 
 import sqlalchemy as sa
 import structlog
 
-from config.times import to_ms
-from jobs.db.database import retry_on_lock
-from jobs.db.key import Key, load_keys
-from jobs.queue.ledger.attempts import Attempt, Attempts
-from jobs.queue.ledger.bulk import LARGEST_ID
-from jobs.queue.ledger.crawlers import read_pace, write_pace
+from jobs.db.key import Key
+from jobs.queue.ledger.bulk import IdSet, chunks
 from jobs.queue.ledger.days import Day, Outage, add_to_day
+from jobs.queue.ledger.failed_urls import FailedUrls, Stored
 from jobs.queue.ledger.host_releases import add_host_releases, clear_host_releases, read_host_releases
 from jobs.queue.ledger.host_states import HostStates
-from jobs.queue.ledger.learning import Learner
-from jobs.queue.ledger.open_releases import open_release_times, shorten_releases
-from jobs.queue.ledger.outcomes import LONGEST_WATCH, Moved, Observation, Observer
-from jobs.queue.policy.crawler_pace import CrawlerPace, PaceReport
+from jobs.queue.ledger.last_reset import read_last_reset, write_last_reset
+from jobs.queue.ledger.open_releases import shorten_releases
+from jobs.queue.ledger.outcomes import LONGEST_WATCH, Observation, Observer
 from jobs.queue.policy.decision import Policy
-from jobs.queue.policy.host_state import AWAITED_FOR, HostState
+from jobs.queue.policy.host import NEWEST_ROWS, HostState
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import UrlTable
 from jobs.result import Outcomes
-from jobs.run.context import RunContext
-from jobs.state.checkpoint import Progress
 from jobs.state.run_facts import change_facts
 from jobs.state.runs import read_runs
-from jobs.state.schema import RUNS
 from jobs.state.tables import State
-from jobs.sweep.throttle import Throttle, Throttles
 
 log = structlog.get_logger()
 
+Write = Callable[[Callable[[sa.Connection], object]], object]  # makes a change in one transaction
 _HOSTS_NAMED = 5  # in a log line
-_MOST_KEYS = 1_000_000  # which take 8 MB
-
-
-class SeenKeys:
-    """The keys of the URLs that a reset has found skipped, which it need not look up to see if they are finished.
-
-    It keeps only integer keys, up to `_MOST_KEYS`.
-    """
-
-    def __init__(self) -> None:
-        self._keys = array("q")
-
-    def add(self, keys: Sequence[Key]) -> None:
-        """`keys` are in order, and come after those added before."""
-        if keys and isinstance(keys[-1], int) and keys[-1] <= LARGEST_ID:
-            self._keys.extend(keys[: _MOST_KEYS - len(self._keys)])
-
-    def between(self, first: int, last: int) -> set[int]:
-        return set(self._keys[bisect_left(self._keys, first) : bisect_right(self._keys, last)])
 
 
 class Bookkeeper:
-    def __init__(self, ctx: RunContext, throttles: Throttles, urls: UrlTable, policy: Policy) -> None:
-        self._ctx, self._throttle, self._urls, self._policy = ctx, Throttle(ctx, throttles), urls, policy
-        self._state, self._now = ctx.checkpoint.state, to_ms(ctx.as_of)
-        self._attempts, self._hosts = Attempts(self._state, urls.key), HostStates(self._state)
+    """The retry tables, as one run sees them. `scope` limits it to some hosts."""
 
-    def note_outcomes(self) -> Outcomes:
-        """Credit what became of earlier releases to their runs and hosts. Each URL counts once, also after a crash."""
-        observer = Observer(
-            self._urls, self._state, self._now, pause=self._throttle.wait, on_finished=self._forget_keys
-        )
-        learner = Learner(self._urls, self._policy.hosts, self._hosts, self._now)
-        with self._state.database.connect() as conn:
-            pace = read_pace(self._state, conn)
-        finished = failed = pending = 0
-        for observation in observer.observations():
-            changed, new_pace = learner.from_outcomes(observation), pace.after(observation.pace, self._now)
-            if changed or observation.still_open or new_pace != pace:
-                outages = learner.take_outages()
-                self._write(partial(self._store, observation, changed, outages, new_pace))
-                self._log_news(outages)
-            finished += observation.finished_by_run.total()
-            failed += observation.failed_by_run.total()
-            pending += observation.pending
-        if back := learner.from_new_rows():
-            outages = learner.take_outages()
-            self._write(partial(self._store_hosts, back, outages))
-            self._log_news(outages)
-        return Outcomes(finished, failed, pending)
-
-    def note_own_releases(self) -> None:
-        """They are pending until a later reset looks at them."""
-        if self._ctx.checkpoint.counts.rows_affected:
-            self._write(lambda conn: _credit(self._state, conn, self._ctx.checkpoint.run.id, 0, 0))
-
-    def pass_over_refused(self) -> None:
-        """Send the URLs that the server refused to the back of their hosts' lines.
-
-        Otherwise the same URL would be chosen as its host's probe in every run, and no other would ever get a turn.
-        """
-        lists = map(load_keys, self._ctx.checkpoint.postponed.values())
-        refused, size = [keys[0] for keys in lists if len(keys) == 1], self._urls.key.longest_list
-        for start in range(0, len(refused), size):
-            if (page := self._urls.read(refused[start : start + size])).keys:
-                rows = [Attempt(url, url.attempts) for url in self._attempts.read(page)]
-                self._write(partial(self._attempts.write, rows=rows, released_at=self._now))
-
-    def renew_limits(self) -> None:
-        """A host's limit lasts from one reset to the next."""
-        self._write(partial(clear_host_releases, self._state))
-
-    def vouch_for(self, scope: HostList) -> None:
-        """Take the operator's word that these hosts answer, and renew their limits alone."""
-        for names in self._hosts.names():
-            if hosts := self._hosts.read(scope.covered_names(names)):
-                up = {name: self._policy.hosts.answered(host, self._now) for name, host in hosts.items()}
-                ended = [Outage(name, host.down_since, self._now) for name, host in hosts.items() if host.is_down]
-                self._write(partial(self._store_hosts, up, ended))
-        if used := read_host_releases(self._state, scope.covered_names):
-            given_back = {name: -count for name, count in used.items()}
-            self._write(partial(add_host_releases, self._state, counts=given_back))
-
-    def forget_idle_hosts(self) -> None:
-        """This keeps the table of hosts bounded. A host that is waiting for a probe or a backoff is never so idle."""
-        for ids in self._hosts.idle_ids(self._now - LONGEST_WATCH - 2 * self._policy.longest_wait):
-            self._write(partial(self._hosts.forget, ids=ids))
-
-    def forget_finished(self, seen: SeenKeys, *, accounted_for: int) -> None:
-        """Forget the attempts of URLs that were finished, deleted or queued afresh while we were not watching them.
-
-        That takes a pass over the attempts, and a lookup of each URL that this run has not `seen`.
-        It is left out if there are no more attempts than the reset has `accounted_for`.
-        """
-        if self._attempts.count() <= accounted_for:
-            return
-        watched = open_release_times(self._state)
-        for page in self._attempts.pages():
-            self._throttle.wait()
-            seen_here = seen.between(min(page), max(page))
-            unseen = {key_id: key for key_id, key in page.items() if key not in seen_here}
-            kept = self._still_failing([key for key in unseen.values() if key is not None], watched)
-            if ids := [key_id for key_id, key in unseen.items() if key not in kept]:
-                self._write(partial(self._attempts.forget, ids=ids))
-
-    def _still_failing(self, keys: Sequence[Key], watched: set[int]) -> set[Key]:
-        """A URL that is pending after we saw its last release fail has been queued afresh by someone else."""
-        states = self._urls.states_of(keys)
-        kept = set(states.skipped)
-        for key, past in self._attempts.stored_under([*states.pending, *states.other]).items():
-            if past.released_at in watched or (key in states.other and self._now - past.released_at < AWAITED_FOR):
-                kept.add(key)
-        return kept
-
-    def _forget_keys(self, keys: Sequence[Key]) -> None:
-        ids, size = self._attempts.ids(keys), self._urls.key.longest_list
-        for start in range(0, len(ids), size):
-            self._write(partial(self._attempts.forget, ids=ids[start : start + size]))
-
-    def _store(
-        self,
-        observation: Observation,
-        changed: dict[str, HostState],
-        outages: Sequence[Outage],
-        pace: CrawlerPace,
-        conn: sa.Connection,
+    def __init__(
+        self, urls: UrlTable, policy: Policy, stored: State, now: int, scope: HostList | None, *, scratch: State | None
     ) -> None:
-        self._hosts.write(conn, changed)
-        add_to_day(self._state, conn, self._now, Day.of(observation, outages, self._now))
-        write_pace(self._state, conn, pace)
-        shorten_releases(self._state, conn, observation.still_open)
-        self._move_attempts(conn, observation.moved)
-        runs = self._state.table(RUNS)
-        in_history = sa.select(runs.c.id).where(runs.c.id.in_(observation.finished_by_run))
-        for run_id in conn.scalars(in_history).all():
-            _credit(self._state, conn, run_id, observation.finished_by_run[run_id], observation.failed_by_run[run_id])
+        """A preview has `scratch` state, which takes every write and lies over what is `stored`."""
+        self._urls, self._policy, self._stored, self._now, self._scope = urls, policy, stored, now, scope
+        self._state = scratch or stored
+        self.failed_urls, self.hosts = FailedUrls(stored, urls.key), HostStates(stored)
+        if scratch:
+            self.failed_urls = FailedUrls(scratch, urls.key, over=self.failed_urls)
+            self.hosts = HostStates(scratch, over=self.hosts)
+        self.write: Write = self._state.database.write  # A real run puts its own in the place of these two.
+        self.pause: Callable[[], None] = lambda: None
+        self.last = read_last_reset(stored)
+        # `note_outcomes` fills in the rest.
+        self.successes, self.pending = Counter[str](), Counter[str]()  # by host
+        self.open_ids, self.noted, self.untouched_for = IdSet(), Outcomes(), 0
 
-    def _store_hosts(self, changed: dict[str, HostState], outages: Sequence[Outage], conn: sa.Connection) -> None:
-        self._hosts.write(conn, changed)
-        add_to_day(self._state, conn, self._now, Day.of(Observation(PaceReport()), outages, self._now))
+    def note_outcomes(self, paused: HostList) -> None:
+        """Credit what became of earlier releases to their URLs, hosts and runs. Each counts once, also after a crash.
 
-    def _move_attempts(self, conn: sa.Connection, moved: Sequence[Moved]) -> None:
-        size = self._urls.key.longest_list
-        for released_at, group in groupby(moved, lambda each: each.past.released_at):
-            while some := list(islice(group, size)):
-                self._attempts.forget(conn, self._attempts.ids([each.old_key for each in some]))
-                rows = [Attempt(each.url, each.past.attempts, each.first_released_at) for each in some]
-                self._attempts.write(conn, rows, released_at)
+        A `paused` host's URLs may have been taken back by hand, so their failures count against nobody.
+        """
+        first_fetches, oldest_pending = self._newly_finished_rows(), 0
+        for observation in Observer(
+            self._urls, self._stored, self._now, scope=self._scope, pause=self.pause
+        ).observations():
+            for key in observation.finished_keys if first_fetches else ():
+                first_fetches.pop(key, None)
+            self._note(observation, paused)
+            oldest_pending = oldest_pending or observation.oldest_pending
+        unreleased = Observation()
+        for name in first_fetches.values():
+            unreleased.hosts[name].first_fetches += 1
+        self._note(unreleased, paused)
 
-    def _log_news(self, outages: Sequence[Outage]) -> None:
-        went_down = [outage.host for outage in outages if not outage.ended_at]
-        came_back = [outage.host for outage in outages if outage.ended_at]
-        for event, names in (("hosts seem down", went_down), ("hosts are back", came_back)):
-            if names:
-                log.info(event, job=self._ctx.job, count=len(names), hosts=",".join(sorted(names)[:_HOSTS_NAMED]))
+        has_ended = self.noted.finished or self.noted.failed_again
+        self.last = replace(self.last, touched_at=self._now if has_ended else min(self.last.touched_at, self._now))
+        self.untouched_for = self._now - max(oldest_pending, self.last.touched_at) if oldest_pending else 0
+        self.write(partial(write_last_reset, self._state, last=self.last))
 
-    def _write(self, change: Callable[[sa.Connection], object]) -> None:
-        def write(conn: sa.Connection) -> Progress:
-            change(conn)
-            return Progress()
+    def known_hosts(self) -> Iterator[tuple[str, HostState]]:
+        scope = self._scope
+        return (
+            self.hosts.all()
+            if scope is None or scope.covers_other_names
+            else iter(self.hosts.read(scope.names).items())
+        )
 
-        self._throttle.wait()
-        retry_on_lock(lambda: self._ctx.writer.commit(write))
+    def used_of_caps(self, *, is_renewed: bool) -> Counter[str]:
+        """The URLs that each host has had since the last reset began. A reset renews the caps of the hosts in scope."""
+        if is_renewed and self._scope is None:
+            self.write(partial(clear_host_releases, self._state))
+            return Counter()
+        used = read_host_releases(self._stored, set if self._scope is None else self._scope.covered_names)
+        if is_renewed:
+            self.write(partial(add_host_releases, self._state, counts={name: -count for name, count in used.items()}))
+        return Counter() if is_renewed else used
+
+    def end_silence(self, scope: HostList) -> None:
+        """Take the operator's word that these hosts answer."""
+        observation = Observation()
+        for name in scope.covered_names(name for name, host in self.known_hosts() if host.silent_since):
+            observation.hosts[name].first_fetches = 1
+        self._note(observation, HostList((), subdomains=False))
+
+    def note_slots(self, owed: Mapping[str, int], served: Collection[str], began_at: int) -> None:
+        """After a pass over the skipped URLs: since when each host is `owed` slots, and which hosts no longer are."""
+        since = dict.fromkeys(served, 0) | dict(owed)
+        for names in chunks(list(since)):
+            stored = self.hosts.read(names)
+            changed = {
+                name: host._replace(owed_since=since[name])
+                for name, host in stored.items()
+                if host.owed_since != since[name]
+            }
+            self.write(partial(self.hosts.write, hosts=changed))
+        if self._scope is None:
+            self.write(partial(write_last_reset, self._state, last=replace(self.last, began_at=began_at)))
+
+    def note_own_releases(self, run_id: int) -> None:
+        """They are pending until a later run looks at them."""
+        self.write(partial(_credit, self._state, finished=Counter({run_id: 0}), failed=Counter()))
+
+    def pass_over(self, refused: Sequence[Key]) -> None:
+        """Send URLs that the server refused to the back of their hosts' lines, or they would take each run's turns."""
+        for page in map(self._urls.read, chunks(refused, self._urls.key.longest_list)):
+            rows = zip(page.keys, page.url_crcs, self.failed_urls.pasts_of(page), strict=True)
+            urls = {key: Stored(crc, past._replace(released_at=self._now), self._now) for key, crc, past in rows}
+            self.write(partial(self.failed_urls.write, urls=urls))
+
+    def forget_what_is_over(self, seen: IdSet) -> None:
+        """Keep the tables bounded: forget idle hosts, and URLs that were finished, deleted or queued afresh unwatched.
+
+        `seen` has the URLs with a past that this run has found skipped, which need not be looked up.
+        """
+        for ids in self.hosts.idle_ids(self._now - LONGEST_WATCH - 2 * self._policy.longest_wait):
+            self.write(partial(self.hosts.forget, ids=ids))
+        for page in self.failed_urls.pages() if self.failed_urls.count() > len(seen) else ():
+            self.pause()
+            unseen = page.keys() - seen.among(page) - self.open_ids.among(page)
+            skipped = self._urls.states_of([page[each] for each in unseen if page[each] is not None]).skipped
+            if over := [each for each in unseen if page[each] not in skipped]:
+                self.write(partial(self.failed_urls.forget, ids=over))
+
+    def _newly_finished_rows(self) -> dict[Key, str]:
+        """Those among the newest rows that have finished since the last reset, each with its host."""
+        if not (self._policy.probing and self._urls.key.is_integer) or (newest := self._urls.last_key()) is None:
+            return {}
+        pages = self._urls.finished_rows(max(newest - NEWEST_ROWS, 0), max(newest, 0))
+        finished = {key: name for page in pages for key, name in zip(page.keys, page.names, strict=True)}
+        before, bits = self.last.newest_key, int(self.last.finished_keys, 16)
+        if self._scope is None:
+            now_finished = sum(1 << (newest - key) for key in finished)
+            self.last = replace(self.last, newest_key=newest, finished_keys=f"{now_finished:x}")
+        if before is None:
+            return {}
+        is_new = (key > before or (before - key < NEWEST_ROWS and not bits >> (before - key) & 1) for key in finished)
+        return dict(compress(finished.items(), is_new))
+
+    def _note(self, observation: Observation, paused: HostList) -> None:
+        news, excused = observation.hosts, paused.covered_names(observation.hosts)
+        failed = {
+            key: Stored(crc, self._policy.after_failure(past, host, news[host], release.released_at), first)
+            for key, host, release, (crc, past, first) in observation.failed
+            if host not in excused
+        }
+        changed, outages = {}, []
+        for name, before in self.hosts.read(news.keys() - excused - {""}).items():
+            if (after := before.trusted(self._now).after(news[name])) != before:
+                changed[name] = after
+            if before.silent_since != after.silent_since:
+                began_at = after.silent_since or before.silent_since
+                outages.append(Outage(name, began_at, ended_at=0 if after.silent_since else self._now))
+
+        def store(conn: sa.Connection) -> None:
+            self.failed_urls.forget(conn, self.failed_urls.ids(observation.forgotten_keys))
+            self.failed_urls.write(conn, failed)
+            self.hosts.write(conn, changed)
+            if self._state is self._stored:
+                add_to_day(self._state, conn, self._now, Day.of(observation, outages, self._now))
+                shorten_releases(self._state, conn, observation.still_open)
+                _credit(self._state, conn, observation.finished_by_run, observation.failed_by_run)
+
+        if changed or observation.still_open:
+            self.write(store)
+        if self._state is self._stored:
+            _log_news(outages)
+        self.successes.update({name: n for name, each in news.items() if (n := each.finished + each.first_fetches)})
+        self.pending.update({name: each.pending for name, each in news.items() if each.pending})
+        self.open_ids.add(self.failed_urls.ids(observation.open_keys))
+        self.noted = Outcomes(
+            self.noted.finished + len(observation.finished_keys), self.noted.failed_again + len(observation.failed)
+        )
 
 
-def _credit(state: State, conn: sa.Connection, run_id: int, finished: int, failed_again: int) -> None:
-    [run] = read_runs(state, conn, [run_id])
-    finished, failed_again = run.outcomes.finished + finished, run.outcomes.failed_again + failed_again
-    pending = run.counts.rows_affected - finished - failed_again
-    change_facts(state, conn, run_id, partial(replace, outcomes=Outcomes(finished, failed_again, pending)))
+def _credit(state: State, conn: sa.Connection, finished: Counter[int], failed: Counter[int]) -> None:
+    """Add to the outcomes of those runs that history still has."""
+    for run in read_runs(state, conn, {*finished, *failed}):
+        ended = run.outcomes.finished + finished[run.id], run.outcomes.failed_again + failed[run.id]
+        outcomes = Outcomes(*ended, pending=run.counts.rows_affected - sum(ended))
+        change_facts(state, conn, run.id, partial(replace, outcomes=outcomes))
+
+
+def _log_news(outages: Sequence[Outage]) -> None:
+    for event, has_ended in (("hosts are silent", False), ("hosts are back", True)):
+        if names := sorted(outage.host for outage in outages if bool(outage.ended_at) == has_ended):
+            log.info(event, count=len(names), hosts=",".join(names[:_HOSTS_NAMED]))

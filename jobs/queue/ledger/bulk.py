@@ -1,15 +1,45 @@
 """For our tables that have a row for each URL or host, and so are read and written thousands of rows at a time."""
 
 import hashlib
+from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import TypeVar
 
 import sqlalchemy as sa
 
 from jobs.db.dialect import Condition
 from jobs.state.tables import State
 
+T = TypeVar("T")
+
 LARGEST_ID = 2**63 - 1
+ROWS_AT_ONCE = 5000
+
+
+class IdSet:
+    """A set of ids that takes 8 bytes for each. Add them all before you look for any."""
+
+    def __init__(self) -> None:
+        self._ids, self._is_sorted = array("q"), True
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def add(self, ids: Iterable[int]) -> None:
+        self._ids.extend(ids)
+        self._is_sorted = False
+
+    def among(self, ids: Iterable[int]) -> set[int]:
+        if not self._is_sorted:
+            self._ids, self._is_sorted = array("q", sorted(self._ids)), True
+        ours = self._ids
+        return {each for each in ids if ours and ours[bisect_right(ours, each) - 1] == each}
+
+
+def chunks(values: Sequence[T], size: int = ROWS_AT_ONCE) -> Iterator[Sequence[T]]:
+    return (values[start : start + size] for start in range(0, len(values), size))
 
 
 def digest(text: str) -> int:

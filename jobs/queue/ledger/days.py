@@ -55,7 +55,11 @@ class Day:
             failed_again=observation.failed_by_run.total(),
             outages_began=len(outages) - ended,
             outages_ended=ended,
-            hosts={name: HostDay(host.finished, host.failed) for name, host in reports if name and host.ended},
+            hosts={
+                name: HostDay(host.finished, host.failed)
+                for name, host in reports
+                if name and (host.finished or host.failed)
+            },
             outages=tuple(outages),
         )
 

@@ -1,11 +1,11 @@
-"""`recrawl_open_releases`: released URLs whose outcome is not known yet.
+"""`recrawl_releases`: released URLs whose outcome is not known yet.
 
 Each batch appends one row in its own transaction. A later reset looks up just these URLs, so what it costs to learn
 the outcomes follows the number of releases, and not the size of the table.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -23,8 +23,16 @@ class Release(NamedTuple):
 
     run_id: int
     released_at: int
-    keys: list[Key]
-    hosts: list[str]  # for each key; empty text if the URL has no readable host
+    keys: Sequence[Key] = ()
+    hosts: Sequence[str] = ()  # for each key; empty text if the URL has no readable host
+    crcs: Sequence[int] = ()  # 0 in a release of 0.3.0, which counted each as a failure beforehand
+
+    def only(self, places: Sequence[int]) -> "Release":
+        return self._replace(
+            keys=[self.keys[place] for place in places],
+            hosts=[self.hosts[place] for place in places],
+            crcs=[self.crcs[place] for place in places],
+        )
 
 
 def add_release(state: State, conn: sa.Connection, release: Release) -> None:
@@ -39,13 +47,8 @@ def read_releases(state: State) -> Iterator[tuple[int, Release]]:
         with state.database.connect() as conn:
             rows = conn.execute(table.select().where(table.c.id.in_(ids)).order_by(table.c.id)).all()
         for row in rows:
-            yield row.id, Release(row.run_id, row.released_at, load_keys(row.key_list), json.loads(row.host_list))
-
-
-def open_release_times(state: State) -> set[int]:
-    table = state.table(OPEN_RELEASES)
-    with state.database.connect() as conn:
-        return set(conn.scalars(sa.select(table.c.released_at).where(state.ours(table)).distinct()))
+            keys, hosts, crcs = load_keys(row.key_list), json.loads(row.host_list), json.loads(row.crc_list)
+            yield row.id, Release(row.run_id, row.released_at, keys, hosts, crcs or [0] * len(keys))
 
 
 def shorten_releases(state: State, conn: sa.Connection, still_open: dict[int, Release]) -> None:
@@ -59,4 +62,5 @@ def shorten_releases(state: State, conn: sa.Connection, still_open: dict[int, Re
 
 
 def _lists(release: Release) -> dict[str, str]:
-    return {"key_list": dump_keys(release.keys), "host_list": json.dumps(release.hosts, separators=(",", ":"))}
+    lists = {"key_list": release.keys, "host_list": release.hosts, "crc_list": release.crcs}
+    return {name: dump_keys(values) for name, values in lists.items()}

@@ -1,102 +1,87 @@
 """Finding out what the crawler made of released URLs. Nothing is written here."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jobs.db.key import Key
-from jobs.queue.ledger.attempts import Attempts, Stored
-from jobs.queue.ledger.open_releases import Release, open_release_times, read_releases
-from jobs.queue.policy.crawler_pace import PaceReport
-from jobs.queue.policy.decision import Url
-from jobs.queue.policy.host_state import CLOCK_SKEW, DAY, HOUR, HostReport
+from jobs.queue.ledger.failed_urls import FailedUrls, Stored
+from jobs.queue.ledger.open_releases import Release, read_releases
+from jobs.queue.policy.decision import NO_PAST
+from jobs.queue.policy.host import CLOCK_SKEW, DAY, HostNews
+from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import KeysByState, UrlTable
 from jobs.state.tables import State
 from jobs.sweep.pages import read_ahead
 
 LONGEST_WATCH = 30 * DAY  # A URL that the crawler leaves pending would otherwise be looked up for ever.
-# A status of the crawler's own may mean that it is at work. If it is there at the second hourly reset, it is an answer.
-LASTING_AFTER = 3 * HOUR // 2
-# One transaction stores an observation, and it must fit in memory. Below these sizes, each host is written once.
-_MOST_HOSTS, _MOST_KEYS, _MOST_RELEASES = 50_000, 100_000, 2000
-_NO_PAST = Stored()
+_MOST_KEYS = 100_000  # One transaction stores an observation, and it must fit in memory.
 
 
-class _LookedUp(NamedTuple):
-    """Some open releases, each with the id of its row."""
-
-    releases: list[tuple[int, Release]]
-    states: KeysByState
-    pasts: dict[Key, Stored]
-    first_releases: dict[Key, int]
-
-
-class _Gone(NamedTuple):
-    """A released URL whose row is not there any longer."""
+class Ended(NamedTuple):
+    """A released URL that is no longer pending."""
 
     key: Key
     host: str
-    run_id: int
-    released_at: int
-    past: Stored
-    first_released_at: int
-
-
-class Moved(NamedTuple):
-    """A released URL that the crawler has skipped again under a new key, as REPLACE INTO does."""
-
-    old_key: Key
-    url: Url
-    past: Stored
-    first_released_at: int
+    release: Release
+    before: Stored  # its earlier failures, if it has had any
 
 
 @dataclass
 class Observation:
     """What became of the URLs of some open releases."""
 
-    pace: PaceReport  # of this observation and those before it
-    hosts: defaultdict[str, HostReport] = field(default_factory=lambda: defaultdict(HostReport))
+    hosts: defaultdict[str, HostNews] = field(default_factory=lambda: defaultdict(HostNews))
+    failed: list[Ended] = field(default_factory=list)
+    finished_keys: list[Key] = field(default_factory=list)
+    open_keys: list[Key] = field(default_factory=list)  # pending, or in a status that the settings do not name
+    forgotten_keys: list[Key] = field(default_factory=list)  # whose stored failures are of no more use
     finished_by_run: Counter[int] = field(default_factory=Counter)
     failed_by_run: Counter[int] = field(default_factory=Counter)
     finished_by_first_release: Counter[int] = field(default_factory=Counter)
-    pending: int = 0
+    oldest_pending: int = 0  # the time of its release
     still_open: dict[int, Release] = field(default_factory=dict)  # by the id of each row that has changed
-    moved: list[Moved] = field(default_factory=list)
+
+    def add_finished(self, key: Key, host: str, release: Release, before: Stored | None) -> None:
+        self.hosts[host].finished += 1
+        self.finished_keys.append(key)
+        self.finished_by_run[release.run_id] += 1
+        self.finished_by_first_release[before.first_released_at if before else release.released_at] += 1
+
+    def add_failed(self, url: Ended) -> None:
+        self.hosts[url.host].add_failure(url.release.released_at)
+        self.failed.append(url)
+        self.failed_by_run[url.release.run_id] += 1
+
+
+class _LookedUp(NamedTuple):
+    releases: list[tuple[int, Release]]  # each with the id of its row
+    names: set[str]  # of their hosts that are in scope
+    states: KeysByState
+    stored: dict[Key, Stored]
 
 
 class Observer:
     def __init__(
-        self,
-        urls: UrlTable,
-        state: State,
-        now: int,
-        *,
-        pause: Callable[[], None] = lambda: None,
-        on_finished: Callable[[Sequence[Key]], None] = lambda keys: None,
+        self, urls: UrlTable, state: State, now: int, *, scope: HostList | None, pause: Callable[[], None]
     ) -> None:
-        """`pause` is called between reads, and `on_finished` with the URLs whose attempts are of no more use."""
-        self._urls, self._state, self._now, self._pause, self._on_finished = urls, state, now, pause, on_finished
-        self._attempts, self._latest = Attempts(state, urls.key), max(open_release_times(state), default=0)
-        self._finished: list[Key] = []  # not yet passed to `on_finished`
+        """Only the releases of the hosts in `scope` are looked at. `pause` is called between reads."""
+        self._urls, self._state, self._now, self._scope, self._pause = urls, state, now, scope, pause
+        self._failed_urls = FailedUrls(state, urls.key)
 
     def observations(self) -> Iterator[Observation]:
-        """Look up every open release. There is at least one observation."""
-        observation, kept_keys = Observation(PaceReport()), 0
-        gone: list[_Gone] = []
+        """Look up every open release."""
+        observation, keys, gone = Observation(), 0, list[Ended]()
         for looked_up in read_ahead(map(self._look_up, self._groups())):
             self._pause()
-            kept_keys += sum(self._add(observation, *each, looked_up, gone) for each in looked_up.releases)
-            self._on_finished(self._finished)
-            self._finished = []
-            is_long = kept_keys + len(gone) >= _MOST_KEYS or len(observation.still_open) >= _MOST_RELEASES
-            if is_long or len(observation.hosts) >= _MOST_HOSTS:
-                self._add_gone(observation, gone)
-                yield observation
-                observation, kept_keys, gone = Observation(observation.pace), 0, []
-        self._add_gone(observation, gone)
-        yield observation
+            for row_id, release in looked_up.releases:
+                self._add(observation, row_id, release, looked_up, gone)
+                keys += len(release.keys)
+            if keys >= _MOST_KEYS:
+                yield self._with_gone(observation, gone)
+                observation, keys, gone = Observation(), 0, []
+        yield self._with_gone(observation, gone)
 
     def _groups(self) -> Iterator[list[tuple[int, Release]]]:
         """As many releases as one statement can look up."""
@@ -108,76 +93,65 @@ class Observer:
                 group, size = [], 0
             # Under another key its rows cannot be found, and under a wrong clock they have no place in time.
             is_usable = self._urls.key.fits(release.keys[0]) and release.released_at <= self._now + CLOCK_SKEW
-            group.append((row_id, release if is_usable else release._replace(keys=[], hosts=[])))
+            group.append((row_id, release if is_usable else release.only([])))
             size += len(release.keys)
         if group:
             yield group
 
     def _look_up(self, group: list[tuple[int, Release]]) -> _LookedUp:
-        keys = list({key: None for _, release in group for key in release.keys})
+        urls = {key: host for _, release in group for key, host in zip(release.keys, release.hosts, strict=True)}
+        names = set(urls.values()) if self._scope is None else self._scope.covered_names(urls.values())
+        keys = [key for key, host in urls.items() if host in names]
         states = self._urls.states_of(keys)
-        ended = [key for key in keys if key not in states.skipped and key not in states.pending]
-        older = {key for _, release in group if release.released_at < self._latest for key in release.keys}
-        pasts = self._attempts.stored_under(list(older | states.skipped | states.gone))
-        return _LookedUp(group, states, pasts, self._attempts.first_releases(ended))
+        ended = [key for key in keys if key not in states.pending]
+        return _LookedUp(group, names, states, self._failed_urls.stored_under(ended))
 
     def _add(
-        self, observation: Observation, row_id: int, release: Release, looked_up: _LookedUp, gone: list[_Gone]
-    ) -> int:
-        """Returns how many keys the observation must keep for this release."""
-        _, states, pasts, first_releases = looked_up
-        released_at, age = release.released_at, self._now - release.released_at
-        left, finished, failed, gone_before = release._replace(keys=[], hosts=[]), [], 0, len(gone)
-        for key, host in zip(release.keys, release.hosts, strict=True):
-            past = pasts.get(key, _NO_PAST)
-            # A URL that has been released again since must have been skipped in between.
-            if key in states.skipped or past.released_at > released_at:
-                observation.hosts[host].add_failed(released_at, past.crc, past.attempts)
-                failed += 1
-            elif key in states.pending or (key in states.other and age < LASTING_AFTER):
-                observation.hosts[host].add_pending(released_at, self._now)
-                left.keys.append(key)
-                left.hosts.append(host)
-            elif key in states.gone:
-                gone.append(_Gone(key, host, release.run_id, released_at, past, first_releases.get(key, released_at)))
+        self, observation: Observation, row_id: int, release: Release, found: _LookedUp, gone: list[Ended]
+    ) -> None:
+        _, names, states, stored = found
+        left, released_at, header = [], release.released_at, release.only([])
+        for place, (key, host, crc) in enumerate(zip(release.keys, release.hosts, release.crcs, strict=True)):
+            if host not in names:
+                left.append(place)
+                continue
+            news, before = observation.hosts[host], stored.get(key)
+            if released_at > news.released_at:
+                news.released_at = released_at
+            if key in states.pending or key in states.other:  # A status that the settings do not name is no evidence.
+                left.append(place)
+                observation.open_keys.append(key)
+                if key in states.pending:
+                    news.pending += 1
+                    observation.oldest_pending = observation.oldest_pending or released_at
+            elif key in states.skipped or key in states.gone:
+                if before is None or crc not in (0, before.crc):
+                    before = Stored(crc, NO_PAST, released_at)
+                elif not crc:
+                    before = before._replace(past=before.past.without_the_last)
+                (observation.add_failed if key in states.skipped else gone.append)(Ended(key, host, header, before))
             else:
-                observation.hosts[host].add_finished(released_at)
-                finished.append(key)
-        observation.finished_by_first_release.update(first_releases.get(key, released_at) for key in finished)
-        observation.pending += len(left.keys)
-        ended = failed + len(finished) + len(gone) - gone_before
-        observation.pace.add(released_at, self._now, ended=ended, pending=len(left.keys))
-        if left.keys and not ended and age < LONGEST_WATCH:
-            return 0
-        observation.still_open[row_id] = left if age < LONGEST_WATCH else release._replace(keys=[], hosts=[])
-        observation.failed_by_run[release.run_id] += failed
-        observation.finished_by_run[release.run_id] += len(finished)
-        # One in a status of the crawler's own may yet come back as skipped, so it keeps its attempts for a while.
-        self._finished += (key for key in finished if key not in states.other)
-        return len(left.keys)
+                observation.add_finished(key, host, header, before)
+                if before:
+                    observation.forgotten_keys.append(key)
+        if self._now - released_at >= LONGEST_WATCH:
+            left = []
+        if not left or len(left) < len(release.keys):
+            observation.still_open[row_id] = release.only(left)
 
-    def _add_gone(self, observation: Observation, gone: list[_Gone]) -> None:
-        """They are finished, since some crawlers delete what they have fetched, unless they have a new key."""
-        returned, finished = self._skipped_under_new_keys(gone), []
-        for key, host, run_id, released_at, past, first_released_at in gone:
-            if url := returned.pop((host, past.crc), None):
-                observation.hosts[host].add_failed(released_at, past.crc, past.attempts)
-                observation.failed_by_run[run_id] += 1
-                observation.moved.append(Moved(key, url, past, first_released_at))
-            else:
-                observation.hosts[host].add_finished(released_at)
-                observation.finished_by_run[run_id] += 1
-                observation.finished_by_first_release[first_released_at] += 1
-                finished.append(key)
-        self._on_finished(finished)
-
-    def _skipped_under_new_keys(self, gone: list[_Gone]) -> dict[tuple[str, int], Url]:
-        """By host and CRC. It takes a pass over the skipped rows, since the URL column may have no index."""
-        wanted, found = {(each.host, each.past.crc) for each in gone if each.past.released_at}, {}
-        crcs = {crc for _, crc in wanted}
-        for page in self._urls.skipped_pages()(None, self._urls.last_key()) if wanted else ():
+    def _with_gone(self, observation: Observation, gone: list[Ended]) -> Observation:
+        """A row that is gone is finished, as some crawlers delete what they have fetched. But `REPLACE INTO` gives a
+        URL that is skipped again a new key. Finding those takes a pass, since the URL column may have no index.
+        """
+        crcs, new_keys = {url.before.crc for url in gone}, {}
+        for page in self._urls.skipped_pages()(None, self._urls.last_key()) if gone else ():
             self._pause()
-            if not crcs.isdisjoint(page.url_crcs):
-                new = (url for url in self._attempts.read(page) if not url.released_at)
-                found.update({(url.host, url.crc): url for url in new if (url.host, url.crc) in wanted})
-        return found
+            rows = zip(page.keys, page.names, page.url_crcs, strict=True)
+            new_keys.update({(name, crc): key for key, name, crc in rows if crc in crcs})
+        for url in gone:
+            observation.forgotten_keys.append(url.key)
+            if (url.host, url.before.crc) in new_keys:
+                observation.add_failed(url._replace(key=new_keys.pop((url.host, url.before.crc))))
+            else:
+                observation.add_finished(*url)
+        return observation

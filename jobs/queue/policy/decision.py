@@ -1,165 +1,124 @@
-"""Whether a skipped URL is held, why, and until when."""
+"""Whether a skipped URL is held, why, and until when. Times are milliseconds."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
-from jobs.queue.policy.host_control import NO_LIMIT, Allowance, HostController, with_slack
-from jobs.queue.policy.host_state import CLOCK_SKEW, DAY
+from jobs.queue.policy.host import CLOCK_SKEW, Allowance, HostNews, Probing, with_slack
 
 if TYPE_CHECKING:  # `recrawl --help` lists the reasons, and should not wait for pydantic
-    from config.retry_rules import Rule
+    from config.retry_rules import Rules
     from config.settings import RetrySettings
 
-Reason = Literal["rule", "parked", "cooldown", "backoff", "probing", "host_limit"]
-REASONS: tuple[Reason, ...] = get_args(Reason)
-WAITING_FOR_A_TURN: tuple[Reason, ...] = ("probing", "host_limit")
-
-_SHUFFLE = 256  # how many places the URLs of one release are shuffled over
-_SETBACK = 7 * DAY  # in its host's line, for each of a URL's attempts
+Reason = Literal["rule", "paused", "parked", "cooldown", "backoff", "probing", "host_limit"]
+REASONS: tuple[Reason, ...] = get_args(Reason)  # Where several apply, the first counts.
+_JITTER = 0.375  # Under `auto` a backoff ends up to this share early, so that URLs which failed together come apart.
 
 
-class Url(NamedTuple):
-    key: Any  # of its row
-    host: str  # empty if it has no readable host; no host rule holds such a URL
-    port: int | None
-    crc: int  # of its text
-    attempts: int = 0
-    released_at: int = 0  # its last release, if it has had one
-    error: str = ""  # read only where something depends on it
-    is_excused: bool = False  # its last failure does not count against it
+class Past(NamedTuple):
+    """A URL's failed retries."""
+
+    failures: int = 0
+    attempts: int = 0  # those of them that count towards parking
+    released_at: int = 0  # of the last
+
+    @property
+    def without_the_last(self) -> "Past":
+        return Past(max(0, self.failures - 1), max(0, self.attempts - 1), self.released_at)
+
+
+NO_PAST = Past()
 
 
 class Limits(NamedTuple):
     """What the settings and the file of rules say of a URL."""
 
     backoff: tuple[int, ...] = ()
-    max_attempts: int = 0  # 0 for no limit, as in the next
+    jitter: float = 0
+    max_attempts: int = 0  # 0 for no limit, as in the next two
+    max_failures: int = 0  # A rule's `max_attempts` counts every failure, because the user has named the URLs.
     max_per_host: int = 0
     release: bool = True
     rules: tuple[int, ...] = ()  # the lines of the rules that have a say
     pool: int = 0  # the line of a rule whose cap is for only those URLs of a host that have some error
 
 
-class Terms(NamedTuple):
-    """All that bears on a URL, apart from its own past."""
-
-    limits: Limits = Limits()
-    allowance: Allowance = NO_LIMIT
-    used: int = 0  # URLs that the host has had since the last reset began
-    cooling_until: int | None = None
-
-    @property
-    def turns(self) -> int | None:
-        """How many URLs with these terms may go. None for any number."""
-        if not self.limits.max_per_host:
-            return self.allowance.turns
-        under_cap = max(0, self.limits.max_per_host - self.used)
-        return under_cap if self.allowance.turns is None else min(under_cap, self.allowance.turns)
+def decide(crc: int, past: Past, limits: Limits, allowance: Allowance | None, now: int) -> Reason | None:
+    """Why a URL is held, by its own past and its slot. One that is held for `probing` may still get a turn."""
+    if not limits.release:
+        return "rule"
+    if past.failures:
+        if 0 < limits.max_attempts <= past.attempts or 0 < limits.max_failures <= past.failures:
+            return "parked"
+        if past.released_at - CLOCK_SKEW <= now < backoff_end(crc, past, limits):
+            return "backoff"
+    return "probing" if allowance and next_slot(crc, allowance.period, allowance.slots_since) > now else None
 
 
-class Hold(NamedTuple):
-    reason: Reason
-    until: int | None = None  # when no wait holds the URL any longer, if that is a matter of time
+def backoff_end(crc: int, past: Past, limits: Limits) -> int:
+    """Rule 1: each failed retry is followed by a longer wait."""
+    failures, waits = past.failures, limits.backoff
+    if not (failures and waits):
+        return 0
+    wait = waits[failures - 1 if failures < len(waits) else -1]
+    return past.released_at + int(wait * (1 - limits.jitter * draw(crc, failures)))
 
 
-@dataclass(frozen=True)
+def next_slot(crc: int, period: int, after: int) -> int:
+    """A slot of a longer period is also one of each shorter period, so no change of period can make a URL miss all."""
+    return after + period - (after - crc * 1000) % period
+
+
+def draw(crc: int, failures: int) -> float:
+    """A number from 0 to 1 that is the URL's own, and is new after each failure."""
+    return crc * (failures + 1) * 40503 % 65521 / 65521
+
+
 class Policy:
-    limits: Limits = field(default_factory=Limits)
-    hosts: HostController = field(default_factory=HostController)
-    rules: Sequence["Rule"] = ()
-
-    @classmethod
-    def of(cls, settings: "RetrySettings", rules: Sequence["Rule"] = ()) -> "Policy":
-        backoff, probe = _backoff(settings.retry_backoff or ()), settings.retry_probe
-        limits = Limits(backoff, settings.retry_max_attempts or 0, settings.retry_max_per_host or 0)
-        return cls(limits, HostController(_in_ms(probe) if isinstance(probe, tuple) else probe), rules)
-
-    @property
-    def limits_hosts(self) -> bool:
-        return bool(self.hosts.probe or self.limits.max_per_host or any(rule.max_per_host for rule in self.rules))
-
-    @property
-    def needs_errors(self) -> bool:
-        return any(rule.error for rule in self.rules)
+    def __init__(self, settings: "RetrySettings", rules: "Rules") -> None:
+        self.rules, probe = rules, settings.retry_probe
+        self.probing: Probing | None = _in_ms(probe) if isinstance(probe, tuple) else probe
+        self.limits = Limits(
+            backoff=_backoff(settings.retry_backoff or ()),
+            jitter=_JITTER if probe == "auto" else 0,
+            max_attempts=settings.retry_max_attempts or 0,
+            max_per_host=settings.retry_max_per_host or 0,
+        )
+        self.has_caps = bool(self.limits.max_per_host or any(rule.max_per_host for rule in rules))
+        self.needs_errors = any(rule.error for rule in rules)
+        self._limits_by_rules: dict[tuple[int, ...], Limits] = {(): self.limits}
 
     @property
     def longest_wait(self) -> int:
-        of_rules = (wait for rule in self.rules for wait in _backoff(rule.backoff or ()))
-        return max([self.hosts.longest_wait, *self.limits.backoff, *of_rules])
+        waits = (wait for rule in self.rules for wait in _backoff(rule.backoff or ()))
+        return max([0, *self.limits.backoff, *waits, *(self.probing if isinstance(self.probing, tuple) else ())])
 
     def limits_for(self, host: str, error: str) -> Limits:
-        """For each limit, the first matching rule that sets it wins."""
+        places = self.rules.matching(host, error)
+        if places not in self._limits_by_rules:
+            self._limits_by_rules[places] = self._under_rules(places)
+        return self._limits_by_rules[places]
+
+    def after_failure(self, past: Past, host: str, news: HostNews, released_at: int) -> Past:
+        """With probing, neither an outage nor a crawler that skips without fetching uses up a good page's attempts."""
+        is_an_attempt = not (self.probing and host) or news.finished >= news.failed
+        return Past(past.failures + 1, past.attempts + is_an_attempt, released_at)
+
+    def _under_rules(self, places: Sequence[int]) -> Limits:
+        """For each limit, the first rule that sets it wins."""
         limits, lines = self.limits, {}
-        for rule in reversed([rule for rule in self.rules if rule.matches(host, error)]):
+        for rule in (self.rules[place] for place in reversed(places)):
             if rule.backoff is not None:
                 limits, lines["backoff"] = limits._replace(backoff=_backoff(rule.backoff)), rule.line
             if rule.max_attempts is not None:
-                limits, lines["max_attempts"] = limits._replace(max_attempts=rule.max_attempts), rule.line
+                limits = limits._replace(max_attempts=0, max_failures=rule.max_attempts)
+                lines["max_attempts"] = rule.line
             if rule.max_per_host is not None:
                 limits = limits._replace(max_per_host=rule.max_per_host, pool=rule.line if rule.error else 0)
                 lines["max_per_host"] = rule.line
             if rule.release is not None:
                 limits, lines["release"] = limits._replace(release=rule.release), rule.line
-        if lines:
-            limits = limits._replace(rules=tuple(sorted(set(lines.values()))))
-        return limits if host else limits._replace(max_per_host=0)
-
-    def rank(self, url: Url) -> int:
-        """A host's turns go to the URLs of lowest rank: those whose last release is longest ago."""
-        if not self.hosts.probe:
-            return url.released_at
-        # Neighbouring rows tend to be dead together, so probes are drawn from all over the host.
-        return (url.released_at + url.attempts * _SETBACK) * _SHUFFLE + url.crc % _SHUFFLE
-
-
-def forgiven(url: Url, terms: Terms, now: int) -> Url:
-    """The URL with only what counts against it. Each release is stored as an attempt, and may be taken back here."""
-    if url.released_at > now + CLOCK_SKEW:
-        return url._replace(released_at=1, is_excused=True)  # We know only that it has been released.
-    for first, last in terms.allowance.excused:
-        if first <= url.released_at <= last:
-            is_blamed = (url.released_at, url.crc) in terms.allowance.not_excused
-            if is_blamed and url.attempts != terms.limits.max_attempts:  # a guess parks no URL
-                return url
-            return url._replace(attempts=max(0, url.attempts - 1), is_excused=True)
-    return url
-
-
-def decide(url: Url, terms: Terms, now: int) -> Hold | None:
-    """None releases the URL. A hold that is `WAITING_FOR_A_TURN` is lifted if the URL wins one: see `Turns`."""
-    limits, allowance, _, cooling_until = terms
-    if not limits.release:
-        return Hold("rule")
-    if limits.max_attempts and url.attempts >= limits.max_attempts:
-        return Hold("parked")
-    backoff_end = _backoff_end(url, limits, allowance) if url.released_at else 0
-    if cooling_until is not None:
-        return Hold("cooldown", max(cooling_until, backoff_end, allowance.next_probe))
-    if now < backoff_end:
-        return Hold("backoff", max(backoff_end, allowance.next_probe))
-    if (turns := terms.turns) is None:
-        return None
-    return Hold(allowance.limited_by if turns == allowance.turns else "host_limit", allowance.next_probe or None)
-
-
-def _backoff_end(url: Url, limits: Limits, allowance: Allowance) -> int:
-    if url.is_excused:
-        return url.released_at + allowance.same_url_wait if url.released_at >= allowance.down_since else 0
-    if not (url.attempts and limits.backoff):
-        return 0
-    wait = limits.backoff[min(url.attempts, len(limits.backoff)) - 1]
-    if allowance.has_large_rounds:
-        # Up to a quarter more, so that a good URL does not stay behind the same dead one in round after round.
-        wait += wait * (url.crc >> url.attempts % 28 & 15) // 60
-    return url.released_at + wait
-
-
-def attempts_after(url: Url, terms: Terms) -> int:
-    """A probe never uses up a URL's last attempt, or a long outage would leave nothing to probe the host with."""
-    is_spared = terms.allowance.is_probe and url.attempts + 1 == terms.limits.max_attempts
-    return url.attempts + (not is_spared)
+        return limits._replace(rules=tuple(sorted(set(lines.values()))))
 
 
 def by_reason(held: Mapping[str, int]) -> dict[str, int]:

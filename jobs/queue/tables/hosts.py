@@ -92,7 +92,7 @@ class HostList:
             if host:
                 self.ends[host] = max(end, self.ends.get(host, end))
         self.names = {name for name, _ in self.ends}
-        self._covers_other_names = subdomains or any(name.startswith(_WILDCARD) for name in self.names)
+        self.covers_other_names = subdomains or any(name.startswith(_WILDCARD) for name in self.names)
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -102,7 +102,7 @@ class HostList:
 
     def covered_names(self, names: Iterable[str]) -> set[str]:
         """Those of `names` that are covered on some port. This is far quicker than asking about each host."""
-        if not self._covers_other_names:
+        if not self.covers_other_names:
             return self.names.intersection(names)
         return {name for name in set(names) if not self.names.isdisjoint(_covering_names(name, self._subdomains))}
 

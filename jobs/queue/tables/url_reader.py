@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -9,7 +10,7 @@ import sqlalchemy as sa
 from jobs.db.dialect import Column, Condition, SqlType, Value
 from jobs.db.key import Key, KeyIndex, is_binary
 from jobs.db.table import Table, as_text
-from jobs.queue.tables.hosts import Host, host_of_entry, host_of_url
+from jobs.queue.tables.hosts import Host, HostList, host_of_entry, host_of_url
 from jobs.sweep.pages import Page, Pager
 
 _LONGEST_IN_A_PAGE = 1000  # characters
@@ -23,6 +24,18 @@ class UrlPage(NamedTuple):
     hosts: list[Host | None]
     url_crcs: list[int]  # 0 if the URL column is not read
     errors: list[str]  # empty if they are not read
+
+    @property
+    def names(self) -> list[str]:
+        """Of their hosts. It is empty text for a URL that has no readable host."""
+        return [host.name if host else "" for host in self.hosts]
+
+    def only(self, wanted: Sequence[bool]) -> "UrlPage":
+        return UrlPage._make(list(compress(column, wanted)) for column in self)
+
+    def of_hosts(self, hosts: HostList) -> "UrlPage":
+        names = hosts.covered_names(self.names)
+        return self.only([host is not None and host.name in names and host in hosts for host in self.hosts])
 
 
 def users_url(text: str) -> Column:

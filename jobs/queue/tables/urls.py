@@ -1,6 +1,7 @@
 """The crawler's URL table, as the settings map it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -84,6 +85,13 @@ class UrlTable:
         url = self.url_column if self._needs_urls or self.host_column is None else None
         error = error_text(self._error_column, self.status) if self._needs_errors else None
         return UrlReader(self.table, self.key, url=url, host=self.host_column, error=error)
+
+    @property
+    def has_hosts(self) -> bool:
+        """Whether there is a `reader`."""
+        with suppress(MappingError):
+            return bool(self.reader())
+        return False
 
     def verify(self) -> None:
         """The checks of the mapping that need the server's opinion."""

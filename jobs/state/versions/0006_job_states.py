@@ -1,7 +1,11 @@
 """Keep all that is known of a job between its runs in one row, with its place in line and its totals.
+Keep of URLs and hosts what the four retry rules need.
 
 The account may lack ALTER and DROP, so the old tables stay, empty. Each statement is safe to repeat.
 """
+
+import re
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 from alembic import op
@@ -29,8 +33,63 @@ def upgrade() -> None:
         *_counters("rows_affected", *(f"tries_{status}" for status in STATUSES)),
         sa.PrimaryKeyConstraint("queue", "job"),
     )
+    _create(
+        "recrawl_failed_urls",
+        sa.Column("key_id", sa.BigInteger, autoincrement=False),
+        sa.Column("key_text", sa.Text),
+        *_counters("url_crc", "failures", "attempts", "released_at", "first_released_at"),
+        sa.PrimaryKeyConstraint("queue", "key_id"),
+    )
+    _create(
+        "recrawl_releases",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        *_counters("run_id", "released_at"),
+        *(sa.Column(name, LONG_TEXT, nullable=False) for name in ("key_list", "host_list", "crc_list")),
+    )
+    _create(
+        "recrawl_known_hosts",
+        sa.Column("host_id", sa.BigInteger, autoincrement=False),
+        sa.Column("host", sa.String(253), nullable=False),
+        *_counters("finished", "failed_again", "released_at", "silent_since", "owed_since"),
+        sa.PrimaryKeyConstraint("queue", "host_id"),
+    )
+    _create(
+        "recrawl_paused_hosts",
+        sa.Column("host", sa.String(300), nullable=False),
+        *_counters("paused_until"),
+        sa.PrimaryKeyConstraint("queue", "host"),
+    )
     _add_steps_to_positions()
     _copy_jobs()
+    _copy_retries()
+
+
+def _copy_retries() -> None:
+    def stored(field: str) -> str:
+        on_postgres = op.get_context().dialect.name == "postgresql"
+        value = f"CAST(state::json->>'{field}' AS BIGINT)" if on_postgres else f"JSON_EXTRACT(state, '$.{field}') + 0"
+        return f"COALESCE({value}, 0)"
+
+    def move(old: str, new: str, key: Sequence[str], **columns: str) -> None:
+        values = {"queue": "queue"} | {name: name for name in key} | columns
+        is_the_same = " AND ".join(f"n.{name} = o.{name}" for name in ("queue", *key))
+        _execute(
+            f"INSERT INTO {{{new}}} ({', '.join(values)}) SELECT {', '.join(values.values())} FROM {{{old}}} o "
+            f"WHERE NOT EXISTS (SELECT 1 FROM {{{new}}} n WHERE {is_the_same})"
+        )
+        _execute(f"DELETE FROM {{{old}}}")
+
+    kept = {name: name for name in ("key_text", "url_crc", "attempts", "released_at", "first_released_at")}
+    move("url_states", "failed_urls", ["key_id"], failures="attempts", **kept)
+    move("open_releases", "releases", ["run_id", "released_at", "key_list"], host_list="host_list", crc_list="'[]'")
+    move(
+        "host_states",
+        "known_hosts",
+        ["host_id", "host", "released_at"],
+        finished=stored("finished"),
+        failed_again=stored("failed_again"),
+        silent_since=f"is_down * {stored('down_since')}",
+    )
 
 
 def _add_steps_to_positions() -> None:
@@ -106,9 +165,8 @@ def _execute(sql: str) -> None:
     """`{runs}` stands for the table `recrawl_runs`, in the schema that our tables are in."""
     context = op.get_context()
     quoted = context.dialect.identifier_preparer.format_table
-    names = ("jobs", "definitions", "owed_runs", "runs", "run_facts", "job_states")
-    tables = {name: quoted(sa.table(f"recrawl_{name}", schema=context.version_table_schema)) for name in names}
-    op.execute(sql.format(**tables))
+    schema = context.version_table_schema
+    op.execute(re.sub(r"{(\w+)}", lambda name: quoted(sa.table(f"recrawl_{name[1]}", schema=schema)), sql))
 
 
 def _counters(*names: str) -> list[sa.Column[int]]:
