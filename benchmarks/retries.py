@@ -162,9 +162,9 @@ def print_growth_with_hosts(crawl):
         "second reset": ("run", "reset"),
     }
     print_header("server", "hosts", *(f"{name}, s" for name in commands))
-    for hosts in (3000, 90_000):
+    for hosts in (3001, 90_001):  # Neither is a multiple of five, so every host has skipped rows.
         table, seconds = f"on_{hosts}", []
-        create_copy(crawl, table, f"CONCAT('www.host-', MOD(FLOOR(id / 5), {hosts}), '.example')")
+        create_copy(crawl, table, f"CONCAT('www.host-', MOD(id, {hosts}), '.example')")
         for arguments in commands.values():
             crawl.sql(f"UPDATE {table} SET visited = -1 WHERE MOD(id, 5) = 0 AND visited != -1")
             began = time.monotonic()

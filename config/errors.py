@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Self
 
+MOST_PROBLEMS = 20  # of one file that are reported
 # A database's password may hold any character unescaped, so everything up to the line's last `@` is hidden. In a web
 # address the password cannot go past the host, and an `@` in the path is just a character.
 _CREDENTIALS = re.compile(

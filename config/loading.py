@@ -13,6 +13,7 @@ from config.characters import INVISIBLE, plain
 from config.database.url import DatabaseUrl
 from config.envfile import PREFIX, EnvFile, Given, read_env_file
 from config.errors import SettingsError
+from config.fragments import set_columns
 from config.in_force import Setting, describe
 from config.jobfiles import links
 from config.jobfiles.crontab import Crontab, read_crontab
@@ -69,7 +70,10 @@ class Config:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return (*self.settings_warnings, *self.crontab.warnings, *self.sql_job_file.warnings)
+        warnings = [*self.settings_warnings, *self.crontab.warnings, *self.sql_job_file.warnings]
+        if any(command.is_mailed for command in self.crontab.commands) and not self.settings.has_receivers:
+            warnings.append("RECRAWL_NOTIFY_URL: set it, or what the crontab's MAILTO asks for is only logged.")
+        return tuple(warnings)
 
     def public_settings(self) -> dict[str, str]:
         """The text of each variable that is set or has a default, less the secrets; and a digest of each SQL job."""
@@ -114,6 +118,10 @@ def load(
     url = _checked_together(settings, needs_database, problems)
     family = url.family if url else None
 
+    try:
+        set_columns(settings.urls_set, family or "postgresql")
+    except ValueError as error:
+        problems.append(f"RECRAWL_URLS_SET: {error}")
     has_own_zone = given[_TIMEZONE].source not in ("TZ", "system")
     warnings = [
         *doubts.unknown_names(given),

@@ -15,7 +15,6 @@ from config import values as v
 from config.database.url import DatabaseUrl
 from config.envfile import PREFIX
 from config.errors import SettingsError
-from config.fragments import assigned_columns
 from config.textfile import read_text, split_lines, unquote
 
 DEFAULT_COOLDOWN_TABLE = "domain_cooldowns"
@@ -86,12 +85,7 @@ class UrlTableSettings(_Group):
     urls_status_visited: v.OrderedStatuses = Field(default="1", validate_default=True)
     urls_status_skipped: v.Statuses = Field(default="-1", validate_default=True)
     urls_where: v.Condition | None = None
-    urls_set: v.Assignments | None = None
-
-    @property
-    def urls_set_columns(self) -> tuple[str, ...]:
-        """The columns that `urls_set` assigns, without quotes or table names, in the letter case that was written."""
-        return assigned_columns(self.urls_set) if self.urls_set else ()
+    urls_set: str | None = None
 
 
 class ResetSettings(ZoneSettings):
@@ -160,6 +154,10 @@ class NotifySettings(ZoneSettings):
     report_schedule: v.When = Field(default="off", validate_default=True)
     heartbeat_url: v.HeartbeatUrl | None = None
     heartbeat_url_file: v.SecretFile | None = None
+
+    @property
+    def has_receivers(self) -> bool:
+        return bool(self.notify_url or self.notify_url_file)
 
     def notify_urls(self) -> str | None:
         """Apprise URLs, as one text that Apprise can split. The file is read on every call."""

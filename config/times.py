@@ -131,3 +131,8 @@ def parse_instant(text: str, zone: tzinfo) -> datetime:
 
 def format_instant(moment: datetime | None, zone: tzinfo) -> str | None:
     return moment.astimezone(zone).isoformat(timespec="seconds") if moment else None
+
+
+def retry_delay(tries: int) -> float:
+    """Seconds to wait before trying again: 1, 2, 4 ... 300."""
+    return float(min(2 ** min(tries - 1, 10), 300))

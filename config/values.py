@@ -12,7 +12,6 @@ from pydantic import BeforeValidator, PlainValidator, SecretStr, ValidationInfo
 
 from config.characters import ascii_only, plain
 from config.database.url import DatabaseUrl
-from config.fragments import checked_assignments
 from config.schedule import Schedule
 from config.textfile import unquote
 from config.times import parse_duration, parse_spaced_durations, parse_zone
@@ -174,7 +173,6 @@ HeartbeatUrl = Annotated[SecretStr, PlainValidator(lambda text: SecretStr(checke
 SecretFile = Annotated[Path, PlainValidator(_secret_file)]
 Condition = Annotated[str, PlainValidator(_condition)]
 Expression = Annotated[str, PlainValidator(_expression)]
-Assignments = Annotated[str, PlainValidator(checked_assignments)]
 CountOrOff = Annotated[int | None, _or_off(_count), NoneMeans("off")]
 DurationOrOff = Annotated[timedelta | None, _or_off(parse_duration), NoneMeans("off")]
 DurationsOrOff = Annotated[tuple[timedelta, ...] | None, _or_off(durations), NoneMeans("off")]

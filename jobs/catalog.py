@@ -1,11 +1,13 @@
 """The list of jobs. docs/architecture.md says how to add a kind."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from config.errors import UsageError, suggest
 from config.loading import Config
 from jobs.assembly import Assembly
 from jobs.commands.job import CommandJob
+from jobs.commands.secrets import masker
 from jobs.queue.cooldown_expiry import CooldownJob
 from jobs.queue.reset import ResetJob
 from jobs.report.job import ReportJob
@@ -29,8 +31,9 @@ def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
     if config.sql_jobs:
         from jobs.statements.job import SqlJob  # it brings in sqlglot, whose 17 MB other daemons do not need
 
+        mask = partial(masker, settings, {})
         jobs += [
-            SqlJob(script, settings.sql_jobs, assembly.database, assembly.throttles, releaser.held_urls_in)
+            SqlJob(script, settings.sql_jobs, assembly.database, assembly.throttles, releaser.held_urls_in, mask)
             for script in config.sql_jobs
         ]
     return jobs + [CommandJob(command, settings) for command in config.crontab.commands]

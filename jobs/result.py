@@ -98,8 +98,9 @@ class Report:
     held_by_host: Mapping[str, int] = field(default_factory=dict)  # only in a dry run
     failure: Failure | None = None
     stall: str | None = None  # the cause and the remedy, if its runs succeed but nobody takes up their work
-    last_output: tuple[str, ...] = ()  # of a crontab command, as is the next
-    last_step: StepResult | None = None  # It is stored with the run's end, so that neither is without the other.
+    last_output: tuple[str, ...] = ()
+    is_mailed: bool = False  # Cron would have mailed that output.
+    last_step: StepResult | None = None  # A command's is stored with the run's end, so neither lacks the other.
     remarks: tuple[str, ...] = ()  # sentences for the person who started the run
 
 

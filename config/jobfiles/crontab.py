@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from datetime import tzinfo
+from functools import partial
 from pathlib import Path
 
 from config.characters import INVISIBLE, ascii_only, plain
-from config.errors import SettingsError
+from config.errors import MOST_PROBLEMS, SettingsError
 from config.jobfiles.options import FOR_COMMANDS, Options, parse_option
 from config.schedule import NeverFires, Schedule
 from config.textfile import read_text, split_lines
@@ -33,10 +34,6 @@ _JOB = re.compile(
     r"(?:[ \t]+(?P<command>.*))?"
 )
 _WEEKDAYS = re.compile(r"(?i)(sun|mon|tue|wed|thu|fri|sat)([-,/#](sun|mon|tue|wed|thu|fri|sat|[0-9]))*")
-_IGNORED_VARIABLES = {
-    "MAILTO": "no mail is sent: output goes to the log. To be told when a job fails, set RECRAWL_NOTIFY_URL.",
-    "RANDOM_DELAY": "no job is delayed. To spread the load, choose other minutes.",
-}
 _SHELL_WORDS = re.compile(
     r"[.[]|case|cd|command|eval|exec|exit|export|for|if|set|source|time|trap|ulimit|umask|until|while"
 )
@@ -55,6 +52,10 @@ class Command:
     @property
     def at_start(self) -> bool:
         return self.schedule.text == "@reboot"
+
+    @property
+    def is_mailed(self) -> bool:
+        return bool(self.variables.get("MAILTO"))
 
     @property
     def needs_a_lease(self) -> bool:
@@ -89,13 +90,12 @@ def parse_crontab(text: str, default_zone: tzinfo, path: Path, reserved_names: C
         except ValueError as error:
             problems.append(f"{where}: {error}")
     if problems:
-        raise SettingsError("\n".join(problems))
+        raise SettingsError("\n".join(problems[:MOST_PROBLEMS]))
     commands = tuple(reader.commands.values())
     if not commands:
         warnings.append(f"RECRAWL_CRONTAB: {path} holds no job.")
-    for name, consequence in _IGNORED_VARIABLES.items():
-        if any(command.variables.get(name) for command in commands):
-            warnings.append(f"RECRAWL_CRONTAB: {path} sets {name}, but {consequence}")
+    if any(command.variables.get("RANDOM_DELAY") for command in commands):
+        warnings.append(f"RECRAWL_CRONTAB: {path} sets RANDOM_DELAY, but no job is delayed. Choose other minutes.")
     return Crontab(commands, tuple(warnings))
 
 
@@ -206,6 +206,8 @@ def _value(text: str) -> str:
 def _check_options(command: Command) -> None:
     if command.needs_a_lease and command.options.replicas == "each":
         raise ValueError("with `@after` or `catch-up: on` it runs on one daemon. Drop `replicas: each`.")
+    if command.options.retry_wait and command.options.retries is None:
+        raise ValueError("it has `retry-wait`, but no further try to wait for. Add `# retries: 3`.")
     if command.needs_a_lease and command.at_start:
         raise ValueError("`@reboot` runs at each daemon's start. Drop `replicas: one` and `catch-up: on`.")
 
@@ -217,6 +219,10 @@ def _check_command(command: str) -> Iterator[str]:
         raise ValueError("it has a schedule but no command. Add one, or comment the line out.")
     if re.fullmatch(r"[*?](/[0-9]+)?|[0-9][-0-9,/]*", plain(words[0])):
         raise ValueError("it has six time fields, but cron has five, without seconds or years. Drop one.")
+    if command.startswith("-"):
+        raise ValueError(
+            "its command starts with a flag, such as cronie's `-n`, which the shell would refuse. Drop it."
+        )
     if _WEEKDAYS.fullmatch(words[0]):
         yield f"`{words[0]}` is run as the command. If it is a sixth time field, drop the first one, the seconds."
     if "%" in re.sub(r"\\.", "", command):
@@ -240,13 +246,14 @@ def _is_account(name: str) -> bool:
     return True
 
 
+def is_a_program(word: str, variables: dict[str, str]) -> bool:
+    search_path = variables.get("PATH") or os.environ.get("PATH", DEFAULT_PATH)
+    return bool(_SHELL_WORDS.fullmatch(word) or shutil.which(word[:255], path=search_path))
+
+
 def _user_column(words: list[str], variables: dict[str, str], path: Path) -> str | None:
     """`node` and `mysql` name both accounts and programs, so a word that can be run is usually a program."""
-    search_path = variables.get("PATH") or os.environ.get("PATH", DEFAULT_PATH)
-
-    def runs(word: str) -> bool:
-        return bool(_SHELL_WORDS.fullmatch(word) or shutil.which(word[:255], path=search_path))
-
+    runs = partial(is_a_program, variables=variables)
     if len(words) < 2 or not re.fullmatch(r"[a-z_][a-z0-9_-]*", words[0]):
         return None
     first, second = words[:2]

@@ -1,17 +1,23 @@
 """Cuts a job's text into statements, and groups those by the transactions that the script opens and closes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from config.jobfiles.sql_refusals import WRITING_VERBS, check_statement
-from config.jobfiles.sql_script import Block, Family, LineError, Statement
-from config.jobfiles.sql_tokens import Piece, outermost
+from config.jobfiles.options import Options
+from config.jobfiles.sql_refusals import VERBS, WRITING_VERBS, check_statement, created_program
+from config.jobfiles.sql_script import Block, Family, LineError, Piece, Statement, outermost
 
 MOST_STATEMENTS = 1000
 PROGRAM = "BEGIN ... END"  # the verb of a block of MySQL's that has variables or loops, and so cannot be cut up
 _PROGRAM_WORDS = ("DECLARE", "IF", "CASE", "WHILE", "REPEAT", "LOOP", "FOR", "LEAVE", "SIGNAL", "GET", "OPEN")
-_HAS_A_BODY = re.compile(r"CREATE (\S+ ){0,9}?(TRIGGER|PROCEDURE|FUNCTION|EVENT) ")
+_AFTER_A_BEGIN = {*VERBS, *_PROGRAM_WORDS, "WITH", "RETURN", "ATOMIC", "NOT"} - {"DESC"}
+_AFTER_AN_INNER_END = ("IF", "CASE", "WHILE", "LOOP", "REPEAT", "FOR")
+_COMMITS_ON_MYSQL = re.compile(
+    r"(ALTER|ANALYZE|CHECK|CREATE|DROP|FLUSH|GRANT|LOCK|OPTIMIZE|RENAME|REPAIR|REVOKE|TRUNCATE|UNLOCK) "
+    r"(?!(OR REPLACE )?TEMPORARY |PREPARE )"
+)
+_NOT_IN_A_TRANSACTION = re.compile(r"VACUUM\b|(REINDEX|CREATE|DROP) (\S+ ){1,6}CONCURRENTLY ")
 _SETS_AUTOCOMMIT = re.compile(r"SET (?:.* )?AUTOCOMMIT :?= '?(\w+)")
 _ENDS_A_TRANSACTION = ("COMMIT", "END", "ROLLBACK", "ABORT")
 
@@ -34,6 +40,20 @@ def read_blocks(pieces: list[Piece], source: str, family: Family) -> tuple[Block
         )
         check_statement(statements[-1], family, is_program=verb == PROGRAM)
     return tuple(_grouped(statements, family))
+
+
+def why_not_one_transaction(blocks: Sequence[Block], options: Options, family: Family) -> str | None:
+    """On PostgreSQL a script is one transaction, as under `psql -c`. This completes "It is not, because ..."."""
+    if family != "postgresql":
+        return "only PostgreSQL makes one of a script"
+    if options.transaction is False or options.batches:
+        return f"it has `{'batches: on' if options.batches else 'transaction: off'}`"
+    for first, *_ in blocks:
+        if first.verb in ("BEGIN", "START", *_ENDS_A_TRANSACTION):
+            return f"it has a {first.verb} of its own, on line {first.line}"
+        if _NOT_IN_A_TRANSACTION.match(" ".join(first.words)):
+            return f"the {first.verb} on line {first.line} cannot be part of one"
+    return None
 
 
 def _split(pieces: list[Piece], family: Family) -> Iterator[list[Piece]]:
@@ -78,13 +98,14 @@ def _starts_a_body(tokens: list[Piece], family: Family) -> bool:
 
 
 def _is_inside_a_body(tokens: list[Piece], family: Family) -> bool:
-    if not (_starts_a_body(tokens, family) or _HAS_A_BODY.match(" ".join(token.word for token in tokens[:12]))):
+    """BEGIN and END may also be columns. As keywords, the first precedes a statement, and the second follows one."""
+    if not (_starts_a_body(tokens, family) or created_program([token.word for token in tokens[:14]])):
         return False
-    words, depth = ["", *(token.word for token in tokens), ""], 0
-    for before, word, after in zip(words, words[1:], words[2:], strict=False):
-        if word in ("BEGIN", "CASE") and before not in ("END", "."):
-            depth += 1
-        elif word == "END" and before != "." and after not in ("IF", "WHILE", "LOOP", "REPEAT", "FOR"):
+    words, depth = ["", *(token.word for token in tokens), "", ""], 0
+    for before, word, after, then in zip(words, words[1:], words[2:], words[3:], strict=False):
+        if word == "BEGIN" and before != ".":
+            depth += not before or after.partition(" ")[0] in _AFTER_A_BEGIN or then == ":"
+        elif word == "END" and before in (";", "BEGIN", "ATOMIC") and after not in _AFTER_AN_INNER_END:
             depth -= 1
     return depth > 0
 
@@ -124,13 +145,15 @@ def _grouped(statements: list[Statement], family: Family) -> Iterator[Block]:
             is_open = is_open and not (was_off and autocommits)
         elif verb in _ENDS_A_TRANSACTION and " TO " not in text:
             is_open = is_open and " AND CHAIN" in text
+        elif family == "mysql" and _COMMITS_ON_MYSQL.match(text):
+            is_open = False
         elif verb == "RELEASE":  # on SQLite, a savepoint can be the transaction itself
             is_open = is_open and (block[0].verb, block[0].words[-1]) != ("SAVEPOINT", statement.words[-1])
         elif (
             verb == "BEGIN"
             or text.startswith("START TRANSACTION")
             or (verb == "SAVEPOINT" and family == "sqlite")
-            or (not autocommits and verb not in ("SET", "UNLOCK", ""))
+            or (not autocommits and verb not in ("SET", ""))
         ):
             is_open = True
         if not is_open:
@@ -146,9 +169,10 @@ def _rolled_back(block: list[Statement], savepoint: str | None) -> list[Statemen
     kept = [
         index
         for index, statement in enumerate(block)
-        if statement.verb == "COMMIT" or (statement.verb == "SAVEPOINT" and statement.words[-1] == savepoint)
+        if statement.verb in ("BEGIN", "START", "COMMIT")
+        or (statement.verb == "SAVEPOINT" and statement.words[-1] == savepoint)
     ]
-    start = kept[-1] + 1 if kept else 1
+    start = kept[-1] + 1 if kept else int(block[0].verb == "SAVEPOINT")
     return [
         replace(each, is_rolled_back=True) if start <= index < len(block) - 1 else each
         for index, each in enumerate(block)

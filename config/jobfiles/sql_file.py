@@ -5,11 +5,9 @@ from datetime import tzinfo
 from pathlib import Path
 from typing import get_args
 
-from config.errors import SettingsError
+from config.errors import MOST_PROBLEMS, SettingsError
 from config.jobfiles.sql_script import Family, LineError, SqlJobFile
 from config.textfile import read_text
-
-_MAX_PROBLEMS = 50
 
 
 def read_sql_jobs(path: Path, zone: tzinfo, family: Family | None, taken_names: Collection[str]) -> SqlJobFile:
@@ -23,7 +21,7 @@ def read_sql_jobs(path: Path, zone: tzinfo, family: Family | None, taken_names: 
     from config.jobfiles.sql_sections import read_sections
 
     def described(notes: list[LineError]) -> list[str]:
-        in_order = sorted(notes, key=lambda note: note.line)[:_MAX_PROBLEMS]
+        in_order = sorted(notes, key=lambda note: note.line)[:MOST_PROBLEMS]
         return [f"RECRAWL_SQL_JOBS: {path}, line {note.line}: {note}" for note in in_order]
 
     readings = [read_sections(text, zone, each, taken_names) for each in ([family] if family else get_args(Family))]

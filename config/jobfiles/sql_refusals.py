@@ -3,8 +3,7 @@
 import re
 import unicodedata
 
-from config.jobfiles.sql_script import Family, LineError, Statement
-from config.jobfiles.sql_tokens import Piece, outermost
+from config.jobfiles.sql_script import Family, LineError, Piece, Statement, outermost
 from config.textfile import is_utf8
 
 WRITING_VERBS = ("UPDATE", "DELETE", "INSERT", "REPLACE", "MERGE")
@@ -14,10 +13,14 @@ _OTHER_VERBS = """
     LOAD LOCK MOVE NOTIFY OPTIMIZE PRAGMA PREPARE PURGE REASSIGN REFRESH REINDEX RELEASE RENAME REPAIR RESET REVOKE
     ROLLBACK SAVEPOINT SELECT SET SHOW START STOP TABLE TRUNCATE UNLOCK VACUUM VALUES
 """
-_VERBS = frozenset([*WRITING_VERBS, *_OTHER_VERBS.split()])
+VERBS = frozenset([*WRITING_VERBS, *_OTHER_VERBS.split()])
 _CLIENTS = ("MYSQL", "MARIADB", "PSQL", "SQLITE3")
 _CLIENT_COMMANDS = (".", "DELIMITER", "SOURCE", "SYSTEM", "TEE", "CHARSET", "CONNECT", "EXIT", "QUIT")
-_ONLY_THE_CLIENT = "Remove it, or keep this job as a crontab line that calls the client: see RECRAWL_CRONTAB."
+ONLY_THE_CLIENT = "Remove it, or keep this job as a crontab line that calls the client: see RECRAWL_CRONTAB."
+_PROGRAM_HEAD = re.compile(
+    r"CREATE (?:OR REPLACE )?(?:DEFINER = (?:\S+ ){1,5}?)?(?:TEMP |TEMPORARY |AGGREGATE |CONSTRAINT )?"
+    r"(TRIGGER|PROCEDURE|FUNCTION|EVENT) "
+)
 # Invisible characters, and the dashes and curly quotes that word processors put in place of plain ones.
 _LOOK_ALIKES = ("Cf", "Cc", "Pd", "Pi", "Pf")
 
@@ -31,8 +34,14 @@ def check_statement(statement: Statement, family: Family, *, is_program: bool) -
     if not is_program:
         _check_verb(statement, family)
     _check_backslashes(tokens)
-    _check_brackets(tokens)
+    check_brackets(tokens)
     _check_for_a_missing_semicolon(tokens)
+
+
+def created_program(words: list[str]) -> str | None:
+    """The kind of stored program that a statement creates, if any."""
+    match = _PROGRAM_HEAD.match(" ".join(words[:14]))
+    return match[1] if match else None
 
 
 def doubts(statement: Statement) -> list[LineError]:
@@ -60,15 +69,19 @@ def _check_characters(piece: Piece, family: Family) -> None:
 def _check_verb(statement: Statement, family: Family) -> None:
     verb, words = statement.verb, statement.words
     if verb == "COPY" and {"STDIN", "STDOUT"} & set(words):
-        problem = f"this COPY exchanges its data with psql. {_ONLY_THE_CLIENT}"
-    elif verb == "CREATE" and "EVENT" in words[:12] and "SCHEDULE" in words:
+        problem = f"this COPY exchanges its data with psql. {ONLY_THE_CLIENT}"
+    elif verb == "LOAD" and "LOCAL" in words[:4]:
+        problem = f"the client reads the file of a LOAD DATA LOCAL. {ONLY_THE_CLIENT}"
+    elif family == "sqlite" and "REGEXP" in words:
+        problem = f"REGEXP belongs to the sqlite3 program, and not to SQLite. {ONLY_THE_CLIENT}"
+    elif created_program(words) == "EVENT":
         problem = "this would create an event at each run. Keep only what follows its DO."
-    elif verb in _VERBS or (verb == "USE" and family == "mysql"):
+    elif verb in VERBS or (verb == "USE" and family == "mysql"):
         return
     elif any(word in _CLIENTS for word in words[:20]):
         problem = "this is a shell command. Keep only the SQL, without the program and the quotes around it."
     elif verb in ("\\", *_CLIENT_COMMANDS):
-        problem = f"this is a command of the client program, and not SQL. {_ONLY_THE_CLIENT}"
+        problem = f"this is a command of the client program, and not SQL. {ONLY_THE_CLIENT}"
     elif verb == "USE":
         problem = "RECRAWL_DATABASE_URL chooses the database. Remove this."
     elif verb in ("WHERE", "AND", "OR", "LIMIT", "ORDER"):
@@ -91,7 +104,7 @@ def _is_writing_verb(tokens: list[Piece], index: int) -> bool:
     )
 
 
-def _check_brackets(tokens: list[Piece]) -> None:
+def check_brackets(tokens: list[Piece]) -> None:
     opened = []
     for token in tokens:
         if token.text == "(":

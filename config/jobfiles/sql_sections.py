@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import tzinfo
+from itertools import chain
 
 from config.jobfiles.options import FOR_SQL, Options, parse_option
-from config.jobfiles.sql_blocks import is_sql, read_blocks
+from config.jobfiles.sql_blocks import is_sql, read_blocks, why_not_one_transaction
 from config.jobfiles.sql_refusals import WRITING_VERBS, doubts
-from config.jobfiles.sql_script import Family, LineError, Script
-from config.jobfiles.sql_tokens import Piece, split
+from config.jobfiles.sql_script import Family, LineError, Piece, Script
+from config.jobfiles.sql_tokens import split
 from config.schedule import Schedule
 from config.textfile import split_lines, unquote
 
@@ -113,12 +114,22 @@ class _Reader:
         if "name" in section.headers:
             with self._noting_problems():
                 schedule = self._schedule(section)
-        if len(self.reading.problems) == problems_before:
-            script = Script(
-                name=name, line=section.headers["schedule"].line, schedule=schedule, options=options, blocks=blocks
-            )
-            self.reading.scripts.append(script)
-            self.reading.warnings += [doubt for statement in script.statements for doubt in doubts(statement)]
+        if len(self.reading.problems) > problems_before:
+            return
+        why_not = why_not_one_transaction(blocks, options, self._family)
+        if why_not and options.transaction:
+            cause = f"it has `transaction: on`, but {why_not}. Drop that option, or write BEGIN and COMMIT."
+            self.reading.problems.append(LineError(sql_lines[0], cause))
+        script = Script(
+            name=name,
+            line=section.headers["schedule"].line,
+            schedule=schedule,
+            options=options,
+            blocks=blocks if why_not else (tuple(chain(*blocks)),),
+            why_not_one_transaction=why_not,
+        )
+        self.reading.scripts.append(script)
+        self.reading.warnings += [doubt for statement in script.statements for doubt in doubts(statement)]
 
     @contextmanager
     def _noting_problems(self) -> Iterator[None]:

@@ -1,73 +1,26 @@
 """Splits SQL into tokens and comments that know their place in the text."""
 
 import re
+import string
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
-from sqlglot import Tokenizer, TokenType
+from sqlglot import Tokenizer
 from sqlglot.dialects.dialect import Dialect
 from sqlglot.errors import TokenError
 from sqlglot.tokenizer_core import Token
 
-from config.jobfiles.sql_script import Family, LineError
+from config.jobfiles.sql_script import Family, LineError, Piece, outermost
 
 _DIALECTS = {"mysql": "mysql", "postgresql": "postgres", "sqlite": "sqlite"}
 # MySQL's server wants a space after `--`. Its client also drops `--note` and `------` between statements.
 _TIGHT_COMMENT = re.compile(r"((?:^|;)[^\S\n]*)-(?=-\S)", re.MULTILINE)
 _COMMENT_MARK = re.compile(r"/\*|\*/")
 _NOT_SPACE = re.compile(r"\S")
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A token or a comment."""
-
-    text: str
-    start: int
-    line: int
-    token: Token | None  # None for a comment
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.text)
-
-    @property
-    def word(self) -> str:
-        """The text in upper case. Strings and quoted names keep their quotes, so they never equal a keyword.
-
-        Some pairs of words, such as ORDER BY, are one token.
-        """
-        return " ".join(self.text.upper().split())
-
-    @property
-    def is_comment(self) -> bool:
-        return self.token is None
-
-    @property
-    def is_string(self) -> bool:
-        return self.token is not None and self.token.token_type.name.endswith("STRING")
-
-    @property
-    def is_quoted_name(self) -> bool:
-        return self.token is not None and self.token.token_type == TokenType.IDENTIFIER and self.text[0] in '"`['
-
-    @property
-    def is_executable_comment(self) -> bool:
-        """MySQL and MariaDB run what such a comment holds."""
-        return self.text.startswith(("/*!", "/*M!"))
-
-
-def outermost(tokens: list[Piece]) -> list[int]:
-    """The indexes of the tokens that are outside all brackets."""
-    indexes, depth = [], 0
-    for index, token in enumerate(tokens):
-        depth += token.text in ("(", "[")
-        if depth == 0:
-            indexes.append(index)
-        depth -= token.text in (")", "]")
-    return indexes
+_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+BARE_NAME = re.compile(r"(?!\d+$)[\w$]+")
 
 
 def dialect_of(family: Family) -> Dialect:
@@ -102,6 +55,36 @@ def split(text: str, family: Family) -> list[Piece]:
     if not complete:
         raise _unclosed(pieces, len(line_starts))
     return pieces
+
+
+def split_at(word: str, tokens: list[Piece]) -> list[list[Piece]]:
+    """Cut them wherever the word stands outside brackets."""
+    cuts = [index for index in outermost(tokens) if tokens[index].word == word]
+    return [tokens[start + 1 : end] for start, end in pairwise([-1, *cuts, len(tokens)])]
+
+
+def name_of(piece: Piece, family: Family) -> str | None:
+    """The name as the server resolves it, or None if this is no name."""
+    if piece.token and piece.is_quoted_name:
+        return piece.token.text
+    if not BARE_NAME.fullmatch(piece.text):
+        return None
+    return piece.text.translate(_ASCII_LOWER) if family == "postgresql" else piece.text
+
+
+def assigned_columns(set_list: list[Piece], family: Family) -> list[str] | None:
+    """None unless each part of the list is COLUMN = VALUE."""
+    names = []
+    for assignment in split_at(",", set_list):
+        left, *values = max((split_at(sign, assignment) for sign in ("=", ":=")), key=lambda parts: -len(parts[0]))
+        if not (left and values and values[0]):
+            return None
+        for column in split_at(",", left[1:-1]) if left[0].text == "(" else [left]:
+            if not column or (column[1:] and column[1].text not in (".", "[")):
+                return None
+            # `a.b` is a field of the column `a` on PostgreSQL, and the column `b` of a table on MySQL.
+            names.append(name_of(column[0 if family == "postgresql" else -1], family))
+    return list(filter(None, names)) if all(names) else None
 
 
 @cache

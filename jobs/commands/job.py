@@ -18,7 +18,7 @@ from jobs.result import Failure, Report, Run, StepResult
 from jobs.run.context import RunContext
 from jobs.run.job import Job
 from jobs.run.stop import Stop
-from jobs.state.checkpoint import Progress, retry_delay
+from jobs.state.checkpoint import Progress
 from jobs.state.leases import instance_name
 
 log = structlog.get_logger()
@@ -78,8 +78,9 @@ class CommandJob(Job):
             on_start(run)
             while True:
                 tries += 1
-                report = self._try(partial(self._ending_at_stop, stop), lock, tries, is_manual=is_manual)
-                failure, delay = report.failure, retry_delay(tries)
+                has_a_try_left = not is_manual and self.options.has_a_try_left(tries)
+                report = self._try(partial(self._ending_at_stop, stop), lock, has_a_try_left)
+                failure, delay = report.failure, self.options.wait_after(tries)
                 has_time = next_time is None or (next_time - utc_now()).total_seconds() > delay
                 if failure is None or failure.is_final or stop.is_set() or not has_time:
                     break
@@ -101,7 +102,7 @@ class CommandJob(Job):
     def _run_as_a_step(self, ctx: RunContext, lock: int | None) -> Report:
         checkpoint, began = ctx.checkpoint, time.monotonic()
         checkpoint.record(Progress(steps=[StepResult(line=self._line, status="in_doubt")]))
-        report = self._try(partial(self._ending, ctx), lock, checkpoint.run.tries, is_manual=checkpoint.is_manual)
+        report = self._try(partial(self._ending, ctx), lock, ctx.has_a_try_left)
         step = StepResult(
             line=self._line,
             status="failure" if report.failure else "success",
@@ -109,9 +110,9 @@ class CommandJob(Job):
         )
         return replace(report, last_step=step)
 
-    def _try(self, must_end: Callable[[], Ending | None], lock: int | None, tries: int, *, is_manual: bool) -> Report:
+    def _try(self, must_end: Callable[[], Ending | None], lock: int | None, has_a_try_left: bool) -> Report:
         report = self._shell.run(must_end, lock=lock)
-        if report.failure and (is_manual or tries > (self.options.retries or 0)):
+        if report.failure and not has_a_try_left:
             return replace(report, failure=report.failure._replace(is_final=True))
         return report
 

@@ -1,53 +1,56 @@
-"""Keeps a crontab line from running twice at once on this host."""
+"""Keeps a crontab line from running twice at once on this host.
 
-import fcntl
+Each copy holds a listening socket in Linux's abstract namespace. Unlike a lock file, nobody can delete that.
+"""
+
 import hashlib
 import os
+import re
+import socket
+import struct
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from config.scratch import own_folder
+from jobs.commands.processes import session_of
 from jobs.errors import Busy
+
+_PEER = struct.Struct("3i")  # the process, user and group that SO_PEERCRED gives
 
 
 @contextmanager
 def running_here(crontab: Path | None, job: str, *, is_manual: bool) -> Iterator[int | None]:
     """Raises Busy if a run by hand and a daemon's would overlap, or if a process that was killed has left a copy.
 
-    It gives a descriptor for the command to inherit. The lock on that outlasts us, for as long as the command does.
+    It gives a descriptor for the command to inherit, which outlasts us for as long as the command does.
     """
-    name = hashlib.sha256(os.fsencode(f"{os.path.realpath(crontab or '')} {job}")).hexdigest()[:32]
     with ExitStack() as stack:
         inherited = None
-        try:
-            if folder := own_folder():
-                shared = stack.enter_context((folder / name).open("a"))
-                fcntl.flock(shared, (fcntl.LOCK_EX if is_manual else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-                (copies := folder / f"{name}.running").mkdir(exist_ok=True)
-                _require_no_orphan(copies)
-                ours = stack.enter_context((copies / str(os.getpid())).open("a"))
-                fcntl.flock(ours, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                stack.callback(Path(ours.name).unlink, missing_ok=True)
-                inherited = ours.fileno()
-        except BlockingIOError:
-            raise Busy(f"Job {job} is already running on this host. Try again when it has finished.") from None
-        except OSError:
-            pass  # a full disk must not stop the clean-up script
+        with suppress(OSError):  # A lack of descriptors must not stop the clean-up script.
+            line = f"{os.readlink('/proc/self/ns/pid')} {os.path.realpath(crontab or '')} {job}"
+            prefix = f"recrawl-{hashlib.sha256(os.fsencode(line)).hexdigest()[:32]}"
+            name = f"{prefix}-{uuid.uuid4().hex}-{'manual' if is_manual else 'daemon'}"
+            ours = stack.enter_context(socket.socket(socket.AF_UNIX))
+            ours.bind(f"\0{name}")
+            ours.listen()
+            stack.callback(ours.shutdown, socket.SHUT_RDWR)  # also for what the command has left in the background
+            inherited = ours.fileno()
+            listed = Path("/proc/net/unix").read_text(errors="replace")
+            if any(_is_in_the_way(other, is_manual) for other in {*re.findall(rf"@({prefix}\S+)", listed)} - {name}):
+                raise Busy(f"Job {job} is already running on this host. Try again when it has finished.")
         yield inherited
 
 
-def _require_no_orphan(copies: Path) -> None:
-    """Each file is named after the process that started a copy. Raises BlockingIOError if only the copy is left."""
-    for path in copies.iterdir():
-        if not _is_alive(int(path.name)):
-            with suppress(FileNotFoundError), path.open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                path.unlink()
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] != b"Z"
-    except OSError:
-        return False
+def _is_in_the_way(name: str, is_manual: bool) -> bool:
+    """Two daemons may each run the line, as two hosts would."""
+    with socket.socket(socket.AF_UNIX) as other:
+        other.setblocking(False)
+        try:
+            other.connect(f"\0{name}")
+        except ConnectionRefusedError:
+            return False
+        except BlockingIOError:  # So many have asked that its backlog is full.
+            return True
+        starter, user, _ = _PEER.unpack(other.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+    return user in (os.getuid(), 0) and (is_manual or name.endswith("manual") or session_of(starter) is None)

@@ -11,12 +11,11 @@ from collections.abc import Callable
 import structlog
 
 from config.jobfiles.crontab import Command
-from jobs.commands.secrets import mask_logins
+from jobs.run.output import Output
 
 log = structlog.get_logger()
 
 LONGEST_LINE = 8192  # characters; a longer line is logged in pieces
-_LAST_LINES, _LONGEST_KEPT = 20, 300  # of output, kept for history and notifications
 _LONGEST_SECRET = 2000
 
 
@@ -30,7 +29,7 @@ class Pipes:
         command: Command,
         mask: Callable[[str], str],
     ) -> None:
-        self._mask, self._last_lines = mask, deque[str](maxlen=_LAST_LINES)
+        self._mask, self.output = mask, Output()
         self._unlogged: deque[tuple[str, str]] = deque()  # streams and lines, from one read at most
         assert process.stdin and process.stdout and process.stderr
         self._selector, self._job, self._stdin = selector, command.name, process.stdin
@@ -45,12 +44,6 @@ class Pipes:
     @property
     def are_open(self) -> bool:
         return bool(self._unfinished or self._unlogged)
-
-    @property
-    def last_output(self) -> tuple[str, ...]:
-        """The end of both streams, as it is stored and sent."""
-        lines = map(mask_logins, self._last_lines)
-        return tuple(line if len(line) <= _LONGEST_KEPT else f"{line[:_LONGEST_KEPT]}..." for line in lines)
 
     def pump(self, timeout: float) -> None:
         """It returns after about `timeout` even if the log is slow, so that a stop or a time-out is not missed."""
@@ -98,7 +91,7 @@ class Pipes:
         self._unfinished[stream] = rest
         for line in lines:
             for start in range(0, len(line), LONGEST_LINE):
-                self._last_lines.append(piece := line[start : start + LONGEST_LINE].rstrip("\r"))
+                self.output.add(piece := line[start : start + LONGEST_LINE].rstrip("\r"))
                 self._unlogged.append((stream, piece))
 
     def _finish(self, stream: str) -> None:

@@ -1,4 +1,4 @@
-"""One try at a crontab line: a shell in a process group of its own, with its output sent to the log."""
+"""One try at a crontab line: a shell in a session of its own, with its output sent to the log."""
 
 import errno
 import os
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from threading import active_count
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from config.jobfiles.crontab import DEFAULT_PATH, Command
 from config.settings import Settings
 from config.times import format_duration
 from jobs.commands.pipes import Pipes
+from jobs.commands.processes import in_session
 from jobs.commands.secrets import masker
 from jobs.result import Failure, Report
 
@@ -42,7 +44,7 @@ class Shell:
 
     def run(self, must_end: Callable[[], Ending | None], *, lock: int | None) -> Report:
         """`must_end` is asked several times a second. The command inherits the descriptor `lock`."""
-        env = environment(self.command, os.environ)
+        env = environment(self.command, _our_environment())
         try:
             process = self._start(env, lock)
         except OSError as error:
@@ -56,9 +58,11 @@ class Shell:
             while (pipes.are_open or process.poll() is None) and not (ending := must_end() or self._time_out(began)):
                 pipes.pump(_seconds_between_looks() if pipes.are_open else 0.02)
             if ending:
-                _end_group(process, pipes, ending.grace)
+                _end_session(process, pipes, ending.grace)
         return Report(
-            last_output=pipes.last_output, failure=ending.failure if ending else self._exit(process.returncode)
+            last_output=pipes.output.last_lines,
+            is_mailed=self.command.is_mailed,
+            failure=ending.failure if ending else self._exit(process.returncode),
         )
 
     def _start(self, env: dict[str, str], lock: int | None) -> subprocess.Popen[bytes]:
@@ -112,18 +116,30 @@ def _seconds_between_looks() -> float:
     return min(max(active_count() / 200, 0.2), 2)
 
 
-def _end_group(process: subprocess.Popen[bytes], pipes: Pipes, grace: float) -> None:
+def _our_environment() -> dict[str, str]:
+    """As we were started with it. Where there is no locale, Python sets LC_CTYPE, which cron would not."""
+    environ = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+    with suppress(OSError):
+        at_start = (os.fsdecode(entry).partition("=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))
+        environ |= {name: value for name, _, value in at_start if name == "LC_CTYPE"}
+    return environ
+
+
+def _end_session(process: subprocess.Popen[bytes], pipes: Pipes, grace: float) -> None:
+    """It returns once no process is left. `timeout` and its like make process groups of their own."""
+
     def send(number: int) -> bool:
-        process.poll()  # our own zombie would count as a member
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, number)
-            return True
-        return False
+        members = in_session(process.pid)
+        for pid in members:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+        return bool(members)
 
     send(signal.SIGTERM)
     deadline = time.monotonic() + grace
-    while send(0) and time.monotonic() < deadline:
-        pipes.pump(0.05)
-    send(signal.SIGKILL)
+    while send(0 if time.monotonic() < deadline else signal.SIGKILL):
+        look_again_at = time.monotonic() + 0.05
+        while time.monotonic() < look_again_at:
+            pipes.pump(0.05)
     pipes.pump(0)
     pipes.close()

@@ -155,8 +155,10 @@ def read_catalogue(database: Database, words: Collection[str] = ()) -> Catalogue
 
 
 def may_hide_triggers(conn: sa.Connection, table: Table) -> bool:
-    """MySQL lists a table's triggers only for an account with the TRIGGER grant. MariaDB hides only their text."""
-    if conn.dialect.name != "mysql" or getattr(conn.dialect, "is_mariadb", False):
+    """MySQL lists a table's triggers only for an account with the TRIGGER grant, and so does an older MariaDB."""
+    version = conn.dialect.server_version_info or ()
+    is_older = version < (10, 6, 16) or (10, 7) <= version < (10, 11, 6) or (11, 0) <= version < (11, 2)
+    if conn.dialect.name != "mysql" or (getattr(conn.dialect, "is_mariadb", False) and not is_older):
         return False
     schema, is_granted = table.schema or conn.dialect.default_schema_name, False
     for line in conn.exec_driver_sql("SHOW GRANTS").scalars():  # it includes the roles that are active

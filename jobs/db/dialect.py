@@ -1,7 +1,7 @@
 """What the rest of the program asks of a database. The defaults are standard SQL."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -21,6 +21,9 @@ Column: TypeAlias = sa.ColumnElement[Value]
 SqlType: TypeAlias = sa.types.TypeEngine[Value]
 Command: TypeAlias = Literal["SELECT", "UPDATE", "DELETE"]
 
+Connect: TypeAlias = Callable[[], AbstractContextManager[sa.Connection]]
+Say: TypeAlias = Callable[[str], None]
+_ROWS_SHOWN, _LONGEST_VALUE = 10, 2000
 SERVER_CODEC = "server_codec"  # an attribute of SQLAlchemy's dialect, where the server cannot store all of Unicode
 PREFIX_OPTION = "statement_prefix"  # an execution option: text to send in front of the statement
 
@@ -53,12 +56,21 @@ class Dialect(ABC):
         """A connection in autocommit mode. A plain one keeps the server's defaults, as the server's own client does."""
 
     @abstractmethod
-    def send(self, conn: DriverConnection, sql: str) -> int:
-        """Run a user's statement as it stands. Returns the rows that it changed or returned, and keeps none."""
+    def send(self, conn: DriverConnection, sql: str, say: Say) -> int:
+        """Run a user's statement as it stands. Returns the rows that it changed or returned.
+
+        The server's notices and the first rows of a result go to `say`.
+        """
+
+    def ask_for_warnings(self, conn: DriverConnection, say: Say) -> None:  # noqa: B027
+        """Say those of the last statement, if the server does not send them by itself."""
 
     @abstractmethod
-    def cancel(self, conn: DriverConnection, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
-        """From another thread, stop the statement that `conn` is running. `connect` gives a second connection."""
+    def cancel(self, conn: DriverConnection, connect: Connect) -> bool:
+        """From another thread, end the statement that `conn` is running. `connect` gives a second connection.
+
+        It may end the session too, and then returns True once the server has let go of it.
+        """
 
     @abstractmethod
     def is_in_transaction(self, conn: DriverConnection) -> bool: ...
@@ -199,3 +211,18 @@ def explain(conn: sa.Connection, statement: sa.Executable, keyword: str = "EXPLA
         cursor = result.cursor  # SQLAlchemy would give the plan's columns the names of the statement's own
         names = [column[0] for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+
+def show_rows(rows: Iterable[Sequence[object]], say: Say) -> int:
+    """Say the first rows of a result, and count them all."""
+    count = 0
+    for count, row in enumerate(rows, start=1):
+        if count <= _ROWS_SHOWN:
+            say(" | ".join(map(_as_shown, row)))
+    return count
+
+
+def _as_shown(value: object) -> str:
+    if isinstance(value, bytes):
+        return value[:_LONGEST_VALUE].decode(errors="replace")
+    return "NULL" if value is None else str(value)[:_LONGEST_VALUE]

@@ -3,8 +3,9 @@
 import math
 import re
 import ssl
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import pymysql
 import sqlalchemy as sa
@@ -12,7 +13,20 @@ import sqlalchemy as sa
 from config.database.tls import Tls
 from config.database.url import DatabaseUrl
 from jobs import errors
-from jobs.db.dialect import PREFIX_OPTION, Dialect, DriverConnection, Limits, Query, Value, begun, explain, tidy_up
+from jobs.db.dialect import (
+    PREFIX_OPTION,
+    Connect,
+    Dialect,
+    DriverConnection,
+    Limits,
+    Query,
+    Say,
+    Value,
+    begun,
+    explain,
+    show_rows,
+    tidy_up,
+)
 
 _ERRORS: dict[type[errors.DatabaseError], tuple[int, ...]] = {
     errors.Contention: (1020, 1180, 1205, 1213, 3101, 3572),
@@ -112,21 +126,31 @@ class MySQL(Dialect):
             return f"max_statement_time = {limits.in_force}, innodb_lock_wait_timeout = {lock_wait}"
         return f"max_execution_time = {round(limits.in_force * 1000)}, innodb_lock_wait_timeout = {lock_wait}"
 
-    def send(self, conn: DriverConnection, sql: str) -> int:
-        decoders, conn.decoders, conn.use_unicode = conn.decoders, {}, False  # the rows are only counted
+    def send(self, conn: DriverConnection, sql: str, say: Say) -> int:
+        decoders, conn.decoders, conn.use_unicode = conn.decoders, {}, False  # No value can then fail to decode.
         try:
             with conn.cursor(pymysql.cursors.SSCursor) as cursor:
                 cursor.execute(sql)
-                rows = _count_result(cursor)
+                rows = _count_result(cursor, say)
                 while cursor.nextset():  # a procedure may return several
-                    rows += _count_result(cursor)
+                    rows += _count_result(cursor, say)
                 return rows
         finally:
             conn.decoders, conn.use_unicode = decoders, True
 
-    def cancel(self, conn: DriverConnection, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
+    def ask_for_warnings(self, conn: DriverConnection, say: Say) -> None:
+        if conn._result and conn._result.warning_count:
+            for level, _, text in conn.show_warnings():
+                say(f"{level.upper()}: {text}")
+
+    def cancel(self, conn: DriverConnection, connect: Connect) -> bool:
+        # After KILL QUERY, SLEEP() returns as if nothing had happened, and its procedure goes on.
+        is_left = f"SELECT 1 FROM information_schema.processlist WHERE id = {conn.thread_id():d} AND command = 'Killed'"
         with connect() as other:
-            other.exec_driver_sql(f"KILL QUERY {conn.thread_id():d}")
+            other.exec_driver_sql(f"KILL CONNECTION {conn.thread_id():d}")
+            while other.exec_driver_sql(is_left).first():
+                time.sleep(0.05)
+        return True
 
     def is_in_transaction(self, conn: DriverConnection) -> bool:
         return bool(conn.server_status & pymysql.constants.SERVER_STATUS.SERVER_STATUS_IN_TRANS)
@@ -300,14 +324,15 @@ def _refuse_unfit_server(version: str) -> None:
             )
 
 
-def _count_result(cursor: pymysql.cursors.SSCursor) -> int:
+def _count_result(cursor: pymysql.cursors.SSCursor, say: Say) -> int:
     if not cursor.description:
         # For an UPDATE, the rows that it matched are only in the server's note: "Rows matched: 3  Changed: 0".
         note = re.search(rb"matched: (\d+)", cursor._result.message or b"")  # type: ignore[attr-defined]
         return int(note[1]) if note else cursor.rowcount
     if [column[0] for column in cursor.description] != ["Table", "Op", "Msg_type", "Msg_text"]:
-        return sum(1 for _ in cursor)
-    for _, _, level, text in cursor:  # OPTIMIZE TABLE and its like report an error as a row
+        return show_rows(cursor, say)
+    for table, _, level, text in cursor:  # OPTIMIZE TABLE and its like report an error as a row
+        say((b"%s: %s: %s" % (level.upper(), table, text)).decode(errors="replace"))
         if level.lower() == b"error":
             raise errors.DatabaseError(f"{text.decode(errors='replace')}.")
     return 0

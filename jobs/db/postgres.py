@@ -3,8 +3,10 @@
 import codecs
 import re
 import ssl
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Self
 
 import psycopg
@@ -16,7 +18,20 @@ from psycopg.types.datetime import DateLoader, TimestampLoader, TimestamptzLoade
 
 from config.database.url import DatabaseUrl
 from jobs import errors
-from jobs.db.dialect import SERVER_CODEC, Command, Dialect, DriverConnection, Limits, Query, Value, begun, explain
+from jobs.db.dialect import (
+    SERVER_CODEC,
+    Command,
+    Connect,
+    Dialect,
+    DriverConnection,
+    Limits,
+    Query,
+    Say,
+    Value,
+    begun,
+    explain,
+    show_rows,
+)
 from jobs.db.lossy_text import SQL_ASCII, decode_text
 
 _ERRORS: dict[type[errors.DatabaseError], tuple[str, ...]] = {
@@ -60,6 +75,8 @@ SELECT DISTINCT COALESCE(r.rolname, 'PUBLIC') FROM (
 ) lists, aclexplode(acl) a LEFT JOIN pg_roles r ON r.oid = a.grantee
 WHERE a.privilege_type IN ('INSERT', 'UPDATE', 'DELETE')
   AND (a.grantee = 0 OR r.rolname IN ('anon', 'authenticated'))"""
+_TERMINATE = """
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = :name AND state = 'active'"""
 _UNCONVERTED = sa.types.NullType()
 _BATCH_LOCK_WAIT = "50ms"  # far below the second after which the server looks for a deadlock, and picks a loser
 _FIRST_WITH_TRANSACTION_TIMEOUT = (17,)
@@ -73,6 +90,7 @@ class _Connection(psycopg.Connection[Value]):
     """
 
     reply_timeout: float | None = None
+    name = ""  # its application_name
 
     def wait(self, gen: Value, interval: float = 0.1, timeout: float | None = None) -> Value:
         try:
@@ -132,6 +150,18 @@ def _refuse_other_servers(conn: _Connection) -> None:
         )
 
 
+def _refuse_another_search_path(conn: _Connection, options: str) -> None:
+    """A pooler may drop the options that we connect with. A statement could then reach another schema's table."""
+    if paths := re.findall(r"search_path=((?:\\.|\S)+)", options):
+        [(actual,)] = conn.execute("SHOW search_path")
+        asked, first = (path.split(",")[0].replace("\\", "").strip('" ') for path in (paths[-1], actual))
+        if asked != first:
+            raise errors.MappingError(
+                f"RECRAWL_DATABASE_URL: it asks for the schema `{asked}`, but the search path is `{actual}`. "
+                "A pooler may have dropped that option. Set it with ALTER ROLE ... SET search_path."
+            )
+
+
 class Postgres(Dialect):
     driver = "postgresql+psycopg"
     clock_sql = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT)"
@@ -139,6 +169,7 @@ class Postgres(Dialect):
     def open(self, url: DatabaseUrl, limits: Limits, *, is_plain: bool) -> DriverConnection:
         timeout = limits.statement
         options: dict[str, Value] = dict(url.libpq_options)
+        name = f"recrawl job {uuid.uuid4().hex[:12]}" if is_plain else "recrawl"
         conn = _Connection.connect(
             host=url.host,
             port=url.port,
@@ -149,18 +180,19 @@ class Postgres(Dialect):
             sslrootcert=url.tls.ca or (ssl.get_default_verify_paths().cafile if url.tls.verifies else None),
             sslcert=url.tls.cert,
             sslkey=url.tls.key,
-            application_name="recrawl",
+            application_name=name,
             client_encoding="utf8",
             connect_timeout=int(min(timeout, 10)),
             autocommit=True,
             prepare_threshold=None,
             **options,
         )
-        conn.reply_timeout = timeout
-        for name, loader in _DATE_LOADERS.items():
-            conn.adapters.register_loader(name, loader)
+        conn.reply_timeout, conn.name = timeout, name
+        for kind, loader in _DATE_LOADERS.items():
+            conn.adapters.register_loader(kind, loader)
         try:
             _refuse_other_servers(conn)
+            _refuse_another_search_path(conn, options.get("options", ""))
             if conn.info.parameter_status("server_encoding") == SQL_ASCII:
                 _pass_bytes_through(conn)
         except BaseException:
@@ -180,25 +212,49 @@ class Postgres(Dialect):
 
         sa.event.listen(engine, "connect", note_encoding)
 
-    def send(self, conn: DriverConnection, sql: str) -> int:
+    def send(self, conn: DriverConnection, sql: str, say: Say) -> int:
         # Below psycopg's cursors, which would either keep every row or refuse a statement that returns none.
-        libpq, rows, error = conn.pgconn, 0, None
-        libpq.send_query(sql.encode())
-        libpq.set_single_row_mode()
-        conn.wait(generators.send(libpq))
-        while (result := conn.wait(generators.fetch(libpq))) is not None:
-            if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
-                error = psycopg.errors.error_from_result(result)
-                if libpq.status == psycopg.pq.ConnStatus.BAD or error.diag.severity_nonlocalized == "FATAL":
-                    break
-            elif result.status != psycopg.pq.ExecStatus.SINGLE_TUPLE:
-                rows += result.command_tuples or 0
-        if error:
-            raise error
-        return rows
+        libpq, count = conn.pgconn, 0
 
-    def cancel(self, conn: DriverConnection, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
-        conn.cancel_safe()
+        def on_notice(notice: psycopg.errors.Diagnostic) -> None:
+            say(f"{notice.severity_nonlocalized}: {notice.message_primary}")
+
+        def rows() -> Iterator[Sequence[bytes | None]]:
+            nonlocal count
+            error = None
+            while (result := conn.wait(generators.fetch(libpq))) is not None:
+                if result.status == psycopg.pq.ExecStatus.SINGLE_TUPLE:
+                    yield [result.get_value(0, column) for column in range(result.nfields)]
+                elif result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+                    error = psycopg.errors.error_from_result(result)
+                    if libpq.status == psycopg.pq.ConnStatus.BAD or error.diag.severity_nonlocalized == "FATAL":
+                        break
+                else:
+                    count += result.command_tuples or 0
+            if error:
+                raise error
+
+        conn.add_notice_handler(on_notice)
+        try:
+            libpq.send_query(sql.encode())
+            libpq.set_single_row_mode()
+            conn.wait(generators.send(libpq))
+            show_rows(rows(), say)
+        finally:
+            conn.remove_notice_handler(on_notice)
+        return count
+
+    def cancel(self, conn: DriverConnection, connect: Connect) -> bool:
+        # A proxy may drop a cancel request, and may make up the process id. It does pass the session's name on.
+        with suppress(psycopg.OperationalError):
+            conn.cancel_safe(timeout=1)
+        has_ended_it = False
+        while True:
+            time.sleep(0.05)
+            with connect() as other:
+                if not other.execute(sa.text(_TERMINATE), {"name": conn.name}).all():
+                    return has_ended_it
+            has_ended_it = True
 
     def is_in_transaction(self, conn: DriverConnection) -> bool:
         return bool(conn.info.transaction_status == psycopg.pq.TransactionStatus.INTRANS)

@@ -1,11 +1,11 @@
 """A session for a user's own SQL. As under the server's own client, it is new and has the server's defaults."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import sqlalchemy as sa
 
-from jobs.db.dialect import Dialect, DriverConnection, Limits
+from jobs.db.dialect import Connect, Dialect, DriverConnection, Limits, Say
 from jobs.errors import DatabaseError
 
 
@@ -16,7 +16,7 @@ class PlainSession:
         dialect: Dialect,
         limits: Limits,
         *,
-        connect: Callable[[], AbstractContextManager[sa.Connection]],
+        connect: Connect,
         translate: Callable[[sa.exc.DBAPIError], DatabaseError],
     ) -> None:
         # The user's SQL may change the search path, which must not hide our own tables from a checkpoint.
@@ -28,15 +28,20 @@ class PlainSession:
     def is_in_transaction(self) -> bool:
         return self._dialect.is_in_transaction(self._driver)
 
-    def send(self, sql: str) -> int:
+    def send(self, sql: str, say: Say = lambda _: None, *, with_warnings: bool = False) -> int:
         """Returns the rows that the statement changed, or returned."""
         with self._translating():
-            return self._dialect.send(self._driver, sql)
+            rows = self._dialect.send(self._driver, sql, say)
+        if with_warnings:
+            with suppress(DatabaseError), self._translating():  # The statement has completed in any case.
+                self._dialect.ask_for_warnings(self._driver, say)
+        return rows
 
-    def cancel(self) -> None:
-        """From another thread, stop the statement that is running."""
+    def cancel(self) -> bool:
+        """From another thread, end the statement that is running. True if the session was seen to end with it."""
         with suppress(DatabaseError), self._translating():
-            self._dialect.cancel(self._driver, self._connect)
+            return self._dialect.cancel(self._driver, self._connect)
+        return False
 
     @contextmanager
     def transaction(self, begin: str | None = None, commit: str = "COMMIT") -> Iterator[sa.Connection]:

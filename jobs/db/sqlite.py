@@ -1,9 +1,10 @@
 """SQLite, where a writer locks the whole file."""
 
 import os
+import re
 import sqlite3
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
@@ -13,7 +14,19 @@ from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
 from config.database.url import MEMORY, DatabaseUrl
 from jobs import errors
-from jobs.db.dialect import Column, Condition, Dialect, DriverConnection, Limits, Query, Value, explain
+from jobs.db.dialect import (
+    Column,
+    Condition,
+    Connect,
+    Dialect,
+    DriverConnection,
+    Limits,
+    Query,
+    Say,
+    Value,
+    explain,
+    show_rows,
+)
 from jobs.db.lossy_text import decode_text
 
 _MOST_MEMORY_KB = 16_000
@@ -73,13 +86,17 @@ class SQLite(Dialect):
             conn.execute(f"PRAGMA cache_size = -{_MOST_MEMORY_KB}")
         return conn
 
-    def send(self, conn: DriverConnection, sql: str) -> int:
+    def send(self, conn: DriverConnection, sql: str, say: Say) -> int:
+        if re.match(r"(?i)PRAGMA\s+(\w+\.)?incremental_vacuum", sql) and not conn.in_transaction:
+            conn.executescript(sql)  # A cursor would stop after the first page.
+            return 0
         changed_before = conn.total_changes
-        returned = sum(1 for _ in conn.execute(sql))
+        returned = show_rows(conn.execute(sql), say)
         return int(conn.execute("SELECT changes()").fetchone()[0]) if conn.total_changes > changed_before else returned
 
-    def cancel(self, conn: DriverConnection, connect: Callable[[], AbstractContextManager[sa.Connection]]) -> None:
+    def cancel(self, conn: DriverConnection, connect: Connect) -> bool:
         conn.interrupt()
+        return False
 
     def is_in_transaction(self, conn: DriverConnection) -> bool:
         return bool(conn.in_transaction)

@@ -3,19 +3,21 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 from threading import Event
 from typing import Protocol
 
 import sqlalchemy as sa
 
+from config.jobfiles.options import Options
 from config.times import format_duration
 from jobs.db.database import Database
 from jobs.db.liveness import Liveness
 from jobs.errors import Interrupted, TimedOut
 from jobs.run.lease_keeper import LeaseKeeper
 from jobs.run.listener import Listener
+from jobs.run.output import Output
 from jobs.run.stop import Stop
 from jobs.state.checkpoint import Checkpoint, Progress
 from jobs.state.schema import JOB_STATES
@@ -71,7 +73,8 @@ class RunContext:
     stop: Stop
     lease_keeper: LeaseKeeper
     liveness: Liveness
-    timeout: timedelta | None
+    options: Options
+    output: Output = field(default_factory=Output)
     _began: float = field(default_factory=time.monotonic)
     _pause_read_at: float = field(default_factory=time.monotonic)
 
@@ -85,15 +88,19 @@ class RunContext:
         return self.clock()
 
     @property
+    def has_a_try_left(self) -> bool:
+        """By the job's `retries`. A run by hand is tried once."""
+        return not self.checkpoint.is_manual and self.options.has_a_try_left(self.checkpoint.run.tries)
+
+    @property
     def seconds_left(self) -> float | None:
         """None if the job has no time limit."""
-        return self.timeout.total_seconds() - (time.monotonic() - self._began) if self.timeout else None
+        timeout = self.options.timeout
+        return timeout.total_seconds() - (time.monotonic() - self._began) if timeout else None
 
     def check_timeout(self) -> None:
-        if self.timeout and time.monotonic() - self._began >= self.timeout.total_seconds():
-            raise TimedOut(
-                f"It was stopped after {format_duration(self.timeout)}. Raise its `timeout` if it needs longer."
-            )
+        if (timeout := self.options.timeout) and time.monotonic() - self._began >= timeout.total_seconds():
+            raise TimedOut(f"It was stopped after {format_duration(timeout)}. Raise its `timeout` if it needs longer.")
 
     def check_in(self) -> None:
         """Call between pieces of work. It shows that the job is not stuck, and raises if the run should end here."""

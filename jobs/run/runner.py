@@ -11,7 +11,7 @@ import structlog
 
 from config.errors import RecrawlError
 from config.settings import StateSettings
-from config.times import utc_now
+from config.times import retry_delay, utc_now
 from config.wording import counted
 from jobs.db.database import Database
 from jobs.db.liveness import Liveness
@@ -24,7 +24,7 @@ from jobs.run.line import Line
 from jobs.run.listener import Listener
 from jobs.run.plan import plan
 from jobs.run.stop import Stop
-from jobs.state.checkpoint import Checkpoint, retry_delay
+from jobs.state.checkpoint import Checkpoint
 from jobs.state.store import StateStore
 from jobs.state.tables import State
 
@@ -135,9 +135,10 @@ class Runner:
                 stop=self._stop,
                 lease_keeper=keeper,
                 liveness=self._liveness,
-                timeout=job.options.timeout,
+                options=job.options,
             )
             report = _report_of(work, ctx)
+        report = replace(report, last_output=report.last_output or ctx.output.last_lines)
         state, error = _ending(report, checkpoint.counts)
         before = checkpoint.run
         return replace(
@@ -145,7 +146,7 @@ class Runner:
             state=state,
             finished_at=self._clock(),
             duration_seconds=(before.duration_seconds or 0) + time.monotonic() - began,
-            seconds_until_retry=retry_delay(before.tries) if state in ("failure", "partial") else 0,
+            seconds_until_retry=job.options.wait_after(before.tries) if state in ("failure", "partial") else 0,
             counts=checkpoint.counts,
             steps=(report.last_step,) if report.last_step else checkpoint.steps,
             report=report,

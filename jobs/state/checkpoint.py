@@ -20,13 +20,6 @@ from jobs.state.runs import advance_run, read_runs
 from jobs.state.schema import JOB_STATES
 from jobs.state.snapshot import JobState
 
-_LONGEST_RETRY_DELAY = 300
-
-
-def retry_delay(tries: int) -> float:
-    """Seconds to wait before trying again: 1, 2, 4 ... 300."""
-    return float(min(2 ** min(tries - 1, 10), _LONGEST_RETRY_DELAY))
-
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:

@@ -21,7 +21,7 @@ class RunFacts:
     outcomes: Outcomes = field(default_factory=Outcomes)
     rows_failed: int = 0
     steps: tuple[StepResult, ...] = ()
-    output: tuple[str, ...] = ()  # a command's last lines
+    output: tuple[str, ...] = ()  # its last lines
 
 
 _JSON = TypeAdapter(RunFacts)

@@ -72,8 +72,10 @@ def choose_way(
         return Whole(doubts[0].reason, f"With `-- batches: on` it runs in batches. {assumed(doubts)}")
     condition = users_condition(parts.condition)
     write = Update(assignments=parts.assignments) if parts.verb == "UPDATE" else Delete()
+    # On MySQL a hint keeps the server on the key, and `IS TRUE` would hide the zero dates that `IS NULL` finds.
+    recheck = condition if database.url.family == "mysql" else without_index(condition)
     # MySQL refuses `text_column = 0` in a write, while a read takes it as true. So the write has the condition too.
-    change = Change(table=table, key=key, condition=condition, write=write, guard=without_index(condition))
+    change = Change(table=table, key=key, condition=condition, write=write, recheck=recheck, guard=recheck)
     return _unless_refused(Batched(change, doubts, is_safe_to_count=not (parts.doubts or functions)))
 
 
@@ -136,7 +138,9 @@ def _ordinary_table(conn: sa.Connection, schema: str | None, name: str) -> str |
     tables = inspector.get_table_names(schema)
     if name in tables:
         return name
-    if conn.dialect.name == "postgresql" or name in inspector.get_view_names(schema):
+    family = conn.dialect.name
+    ignores_case = family == "sqlite" or (family == "mysql" and conn.scalar(sa.text("SELECT @@lower_case_table_names")))
+    if not ignores_case or name in inspector.get_view_names(schema):
         return None
     return next((other for other in tables if other.casefold() == name.casefold()), None)
 

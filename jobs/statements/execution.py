@@ -4,13 +4,15 @@ Where it can, a block commits together with the note that it is done. Any other 
 is sent, and as done afterwards.
 """
 
-import threading
+import re
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+
+import structlog
 
 from config.errors import RecrawlError
 from config.jobfiles.sql_blocks import PROGRAM
@@ -24,7 +26,6 @@ from jobs.errors import (
     InDoubt,
     Interrupted,
     LeaseLost,
-    NotResumed,
     TimedOut,
     TooSlow,
     Unreachable,
@@ -32,15 +33,19 @@ from jobs.errors import (
 from jobs.position import Position
 from jobs.result import Counts, Report, StepResult
 from jobs.run.context import RunContext
+from jobs.run.output import MOST_LINES
 from jobs.state.checkpoint import Progress
 from jobs.statements import vetting
 from jobs.statements.batchable import Batched
-from jobs.statements.plan import PlannedBlock
+from jobs.statements.plan import PlannedBlock, Recovery
+from jobs.statements.watcher import Watcher
 from jobs.sweep.loop import cursor_on, sweep
 from jobs.sweep.throttle import Throttle, Throttles
 
-_LOOK_EVERY, _CANCEL_AGAIN_AFTER = 0.1, 1  # seconds
+log = structlog.get_logger()
 _WAITS = "The job waits for its next time."
+_NEEDS_NO_TRANSACTION = re.compile("inside a transaction block|invalid transaction termination")
+_READS_THE_LAST_RESULT = {"ROW_COUNT", "FOUND_ROWS", "DIAGNOSTICS"}  # which asking for MySQL's warnings would replace
 _SERVERS_LIMIT = "That limit is the server's, or the account's. Raise it there, or with a SET at the start of the job."
 
 
@@ -55,18 +60,19 @@ def refuse_if_in_doubt(steps: Sequence[StepResult], cause: str = "") -> None:
 
 
 class Execution:
-    def __init__(self, ctx: RunContext, script: Script, database: Database, throttles: Throttles) -> None:
-        self._ctx, self._checkpoint, self._database = ctx, ctx.checkpoint, database
+    def __init__(
+        self, ctx: RunContext, script: Script, database: Database, throttles: Throttles, mask: Callable[[str], str]
+    ) -> None:
+        self._ctx, self._checkpoint, self._database, self._mask = ctx, ctx.checkpoint, database, mask
         self._throttles, self._throttle = throttles, Throttle(ctx, throttles)
-        self._statements = script.statements
+        self._script, self._statements = script, script.statements
+        self._watcher = Watcher(ctx, obeys_a_pause=len(self._statements) == 1)  # A pause stops no script halfway.
+        self._asks_for_warnings = not any(_READS_THE_LAST_RESULT.intersection(each.words) for each in self._statements)
         self._failed_steps: list[StepResult] = []
-        self._cancelled: TimedOut | Interrupted | None = None  # why
+        self._warnings = 0
 
     def run(self, blocks: Sequence[PlannedBlock]) -> Report:
         """`blocks` are those that are still to run."""
-        if blocks and (why := blocks[0].why_not_resumed):
-            done = self._checkpoint.position.step
-            raise NotResumed(f"It was cut off after step {done}. The rest is not run, because {why}. {_WAITS}")
         for is_batched, group in groupby(blocks, lambda block: isinstance(block.way, Batched)):
             if not is_batched:
                 try:
@@ -99,6 +105,7 @@ class Execution:
             if not isinstance(error, Unreachable):
                 self._failed_steps = self._with_batches(statement, step, began)
                 self._note_failed_steps()
+            error.is_final &= not self._ctx.has_a_try_left  # The next try goes on from the last batch.
             raise
         if report.rows_locked or report.rows_failed:
             checkpoint.record(Progress(steps=self._with_batches(statement, step, began)))
@@ -120,15 +127,11 @@ class Execution:
         self._throttle.wait()
         self._checkpoint.note_whole_since(self._ctx.clock())
         with self._database.plain_session(self._ctx.seconds_left, self._ctx.check_in) as session:
-            with self._watched(session):
-                for block in blocks:
-                    # A run is stopped or throttled only where it can be resumed.
-                    if block is not blocks[0] and not block.why_not_resumed:
-                        self._throttle.wait()
-                    if self._cancelled:
-                        raise self._cut_short(self._cancelled, f"Before step {block.statements[0].number + 1}: ", block)
-                    self._run_whole(session, block)
-            if session.is_in_transaction:
+            for block in blocks:
+                if block is not blocks[0] and block.recovery is Recovery.RETRY:  # A run stops only where it can go on.
+                    self._throttle.wait()
+                self._run_whole(session, block)
+            if not self._watcher.reason and session.is_in_transaction:
                 raise DatabaseError(
                     "A procedure has left a transaction open, so its work is rolled back.",
                     "Add a COMMIT after the CALL.",
@@ -137,12 +140,13 @@ class Execution:
     def _run_whole(self, session: PlainSession, block: PlannedBlock) -> None:
         results: list[StepResult] = []
         try:
-            if not block.carries_checkpoint:
-                self._send_at_most_once(session, block, results)
-            elif block.why_not_resumed:
-                self._send_with_checkpoint(session, block, results)
-            else:
-                retry_on_lock(partial(self._send_with_checkpoint, session, block, results))
+            match block.recovery:
+                case Recovery.RETRY:
+                    retry_on_lock(partial(self._send_with_checkpoint, session, block, results))
+                case Recovery.FAIL:
+                    self._send_with_checkpoint(session, block, results)
+                case Recovery.IN_DOUBT:
+                    self._send_at_most_once(session, block, results)
         except (DatabaseError, TimedOut, Interrupted) as error:
             if not results or isinstance(error, LeaseLost):  # nothing of the user's was sent
                 raise
@@ -150,14 +154,16 @@ class Execution:
 
     def _send_with_checkpoint(self, session: PlainSession, block: PlannedBlock, results: list[StepResult]) -> None:
         statements = block.statements
-        begin, commit = (statements[0], statements[-1]) if len(statements) > 1 else (None, None)
+        has_its_own = len(statements) > 1 and not self._script.needs_our_transaction
+        begin, commit = (statements[0], statements[-1]) if has_its_own else (None, None)
         inner = statements[1:-1] if begin else statements
         results[:] = [StepResult(line=begin.line, status="success")] if begin else []
 
         def work(_: object) -> Progress:
             for statement in inner:
                 self._send(session, statement, results)
-            self._raise_if_cancelled()
+            if self._watcher.has_ended_the_session:
+                self._watcher.raise_if_over()
             if commit:
                 results.append(StepResult(line=commit.line, status="success"))
             return self._progress(block, results)
@@ -169,9 +175,9 @@ class Execution:
         step = block.statements[0].number
         in_doubt = [StepResult(line=statement.line, status="in_doubt") for statement in block.statements]
         self._checkpoint.record(Progress(position=Position(step), steps=[*self._checkpoint.steps[:step], *in_doubt]))
-        for statement in block.statements:
-            self._send(session, statement, results)
-            self._raise_if_cancelled()
+        with session.transaction() if self._script.needs_our_transaction else nullcontext():
+            for statement in block.statements:
+                self._send(session, statement, results)
         progress = self._progress(block, results)
         results.clear()  # a failure from here on is not the block's
         self._checkpoint.record(progress)
@@ -179,13 +185,21 @@ class Execution:
     def _send(self, session: PlainSession, statement: Statement, results: list[StepResult]) -> None:
         self._ctx.liveness.progress(next_wait=self._ctx.seconds_left or LONG_TIMEOUT)
         began, step = time.monotonic(), StepResult(line=statement.line, status="failure")
+        text = f"BEGIN NOT ATOMIC {statement.text}; END" if statement.verb == PROGRAM else statement.text
         try:
-            rows = session.send(
-                f"BEGIN NOT ATOMIC {statement.text}; END" if statement.verb == PROGRAM else statement.text
-            )
+            if statement.number:
+                self._watcher.raise_if_over()
+            with self._watcher.watching(session):
+                rows = session.send(text, self._say, with_warnings=self._asks_for_warnings)
             step = replace(step, status="rolled_back" if statement.is_rolled_back else "success", rows=rows)
         finally:
             results.append(replace(step, duration_seconds=_since(began)))
+
+    def _say(self, line: str) -> None:
+        self._ctx.output.add(line := self._mask(line).replace("\n", " "))
+        if line.startswith("WARNING: ") and self._warnings < MOST_LINES:
+            self._warnings += 1
+            log.warning("output", job=self._ctx.job, line=line)
 
     def _progress(self, block: PlannedBlock, results: Sequence[StepResult]) -> Progress:
         earlier = self._checkpoint.steps[: block.statements[0].number]
@@ -198,73 +212,39 @@ class Execution:
     def _failure(
         self, block: PlannedBlock, results: list[StepResult], error: DatabaseError | TimedOut | Interrupted
     ) -> RecrawlError:
-        """Note which step failed, and return the error that ends the run. Only a transient one earns another try."""
-        error = self._cancelled or error
-        if isinstance(error, Unreachable):
+        """Note which step failed, and return the error that ends this try."""
+        if isinstance(error, Unreachable) and not self._watcher.has_ended_the_session:
             refuse_if_in_doubt(self._checkpoint.steps, f"{error.cause} ")
             return error  # The checkpoint will tell the next try whether the block has committed.
         *before, failed = results
         # On MySQL, some statements commit what came before them, and some tables cannot roll back.
-        is_undone = block.is_atomic or self._database.url.family != "mysql"
+        is_a_transaction = len(block.statements) > 1 and self._database.url.family != "mysql"
+        is_undone = is_a_transaction or block.recovery is not Recovery.IN_DOUBT
         undone = [replace(step, status="rolled_back" if is_undone else "in_doubt") for step in before]
         earlier = self._checkpoint.steps[: block.statements[0].number]
         self._failed_steps = [*earlier, *undone, replace(failed, status="failure", rows=0)]
+
         where = "" if len(self._statements) == 1 else f"Step {len(self._failed_steps)} (line {failed.line}): "
-        if not isinstance(error, DatabaseError):
-            return self._cut_short(error, where, block if block.carries_checkpoint else None)
-        remedy = _SERVERS_LIMIT if isinstance(error, TooSlow) else vetting.remedy_for(error) or error.remedy
-        if isinstance(error, TRANSIENT) and block.carries_checkpoint and not block.why_not_resumed:
-            return type(error)(f"{where}{error.cause}", remedy)
-        kept = "" if block.is_atomic else "What it had done before the error may stay done. "
-        return type(error)(f"{where}{error.cause}", f"{remedy} {kept}{_WAITS}").as_final()
+        can_go_on = block.recovery is Recovery.RETRY or (is_undone and not earlier)
+        return self._ending(self._watcher.reason or error, where, can_go_on=can_go_on)
 
-    def _cut_short(self, why: TimedOut | Interrupted, where: str, undone: PlannedBlock | None) -> RecrawlError:
-        """`undone` is the block at which the run could go on, because nothing of it has taken effect."""
-        error = type(why)(f"{where}{why}")
-        if isinstance(why, TimedOut) or (undone and not undone.why_not_resumed):
-            return error
-        advice = (
-            f"What it had done may stay done. Look at the tables, and if need be use `recrawl run {self._ctx.job}`."
-        )
-        return Interrupted(f"{error} {advice}").as_final()
+    def _ending(self, error: DatabaseError | TimedOut | Interrupted, where: str, *, can_go_on: bool) -> RecrawlError:
+        """Where nothing has taken effect in part, a transient error earns another try, and so do `retries`."""
+        is_retried = can_go_on and (isinstance(error, (*TRANSIENT, Interrupted)) or self._ctx.has_a_try_left)
+        kept = "" if can_go_on else " What it had done may stay done, so look at the tables."
+        rest = "" if is_retried else f"{kept} {_WAITS} To run it sooner, use `recrawl run {self._ctx.job}`."
+        ending: RecrawlError
+        if isinstance(error, DatabaseError):
+            ending = type(error)(f"{where}{error.cause}", f"{self._remedy_for(error)}{rest}")
+        else:
+            ending = type(error)(f"{where}{error}{rest}")
+        ending.is_final = not is_retried
+        return ending
 
-    def _raise_if_cancelled(self) -> None:
-        if self._cancelled:  # A statement that is cancelled may end with no error.
-            raise self._cancelled
-
-    @contextmanager
-    def _watched(self, session: PlainSession) -> Iterator[None]:
-        """Meanwhile a thread cancels the session's statement if the run must end."""
-        has_ended, cancelling = threading.Event(), threading.Lock()
-
-        def watch() -> None:
-            while not has_ended.wait(_CANCEL_AGAIN_AFTER if self._cancelled else _LOOK_EVERY):
-                reason = self._cancelled or self._reason_to_cancel()
-                with cancelling:
-                    if reason and not has_ended.is_set():
-                        self._cancelled = reason
-                        session.cancel()
-
-        threading.Thread(target=watch, name="watch statement", daemon=True).start()
-        try:
-            yield
-        finally:
-            with cancelling:
-                has_ended.set()
-
-    def _reason_to_cancel(self) -> TimedOut | Interrupted | None:
-        if self._ctx.stop.time_is_up:
-            return Interrupted(
-                "It was cancelled because recrawl was told to stop, and it outlasted RECRAWL_STOP_TIMEOUT."
-            )
-        try:
-            self._ctx.check_timeout()
-            if len(self._statements) == 1:  # A pause never stops a script halfway.
-                with suppress(DatabaseError):
-                    self._ctx.check_pause()
-        except (TimedOut, Interrupted) as reason:
-            return reason
-        return None
+    def _remedy_for(self, error: DatabaseError) -> str:
+        if self._script.needs_our_transaction and _NEEDS_NO_TRANSACTION.search(error.cause):
+            return "The script is one transaction, so nothing has changed. Give it `-- transaction: off`."
+        return _SERVERS_LIMIT if isinstance(error, TooSlow) else vetting.remedy_for(error) or error.remedy
 
 
 def _rows_changed(statements: Sequence[Statement], steps: Sequence[StepResult]) -> int:

@@ -31,9 +31,10 @@ class SqlJob(Job):
         database: Database,
         throttles: Throttles,
         find_held: Callable[[Footprint], Change | None],
+        masker: Callable[[], Callable[[str], str]],
     ) -> None:
         """`find_held` gives the skipped URLs, if a job may reach them and a rule or a cooldown can hold some."""
-        self._find_held = find_held
+        self._find_held, self._masker = find_held, masker
         self.name, self.schedule, self.fingerprint = script.name, script.schedule, script.digest
         self.options = script.options
         self._script, self._path, self._database, self._throttles = script, path, database, throttles
@@ -74,7 +75,7 @@ class SqlJob(Job):
         if danger := self._danger_to_held_urls(planner):
             raise DeletesHeld(f"It was left out. {danger}")
         blocks = planner.plan(position)
-        report = Execution(ctx, self._script, self._database, self._throttles).run(blocks)
+        report = Execution(ctx, self._script, self._database, self._throttles, self._masker()).run(blocks)
         has_a_limit = any(isinstance(block.way, Whole) and block.way.remedy == DROP_THE_LIMIT for block in blocks)
         return replace(report, remarks=(f"It has a LIMIT. {DROP_THE_LIMIT}",)) if has_a_limit else report
 
@@ -117,7 +118,9 @@ class SqlJob(Job):
     def _findings_on_ways(self, blocks: Sequence[PlannedBlock]) -> Iterator[Finding]:
         if len(self._script.statements) > 1:
             steps = counted(len(self._script.statements), "step")
-            how = "" if self.options.batches else ", each whole, as under the plain client"
+            why_not = self._script.why_not_one_transaction
+            how = f", not as one transaction, because {why_not}" if why_not else ", as one transaction"
+            how = how if self._database.url.family == "postgresql" else ""
             yield Finding("ok", self.name, f"Its {steps} run in order{how}.")
         for block in blocks:
             statement, way = block.statements[0], block.way

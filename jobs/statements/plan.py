@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial, reduce
 from operator import or_
 
@@ -10,7 +11,17 @@ from config.jobfiles.sql_script import Block, Script, Statement
 from jobs.db.catalogue import read_catalogue
 from jobs.db.database import Database, retry_on_lock
 from jobs.db.footprint import Footprint, Tracer
-from jobs.errors import Contention, DatabaseError, Denied, LoginRefused, MappingError, ReadOnly, TooSlow, Unreachable
+from jobs.errors import (
+    Contention,
+    DatabaseError,
+    Denied,
+    LoginRefused,
+    MappingError,
+    NotResumed,
+    ReadOnly,
+    TooSlow,
+    Unreachable,
+)
 from jobs.position import START, Position
 from jobs.statements import effects, vetting
 from jobs.statements.batchable import Batched, choose_way
@@ -24,13 +35,19 @@ _IN_A_SCRIPT = Whole(
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+class Recovery(Enum):
+    """What becomes of a run that is cut off in a block."""
+
+    RETRY = auto()  # The block commits along with its checkpoint, and the run goes on there.
+    FAIL = auto()  # It commits along with its checkpoint, but the earlier steps are too old to go on from.
+    IN_DOUBT = auto()  # It is noted before it is sent, and is never sent again.
+
+
+@dataclass(frozen=True)
 class PlannedBlock:
     statements: Block
     way: Batched | Whole
-    is_atomic: bool  # it takes effect wholly or not at all
-    carries_checkpoint: bool  # otherwise it is noted before it is sent, and is never sent again
-    why_not_resumed: str | None  # why a run that has stopped just before it must not go on with it
+    recovery: Recovery
 
 
 class Planner:
@@ -63,7 +80,7 @@ class Planner:
                 reached = Tracer(self._catalogue, self._declared).of_tables([form.table.casefold()], {"delete"})
                 if not reached.overlaps(Footprint(frozenset([name]))):
                     continue  # It only reads the URL table.
-            elif isinstance(form, Parts) and not (self._calls_hidden_code(statement) or self._has_a_session()):
+            elif isinstance(form, Parts) and not (self._calls_hidden_code(statement) or self._shares_state()):
                 if retry_on_lock(partial(vetting.matches_a_row, held, form)):
                     return f"{where} matches some"
                 continue
@@ -95,34 +112,35 @@ class Planner:
                 raise MappingError(f"{self._place_of(statement)}: {error.cause} {remedy}") from None
             creates_a_table = statement.verb == "SELECT" and "INTO" in statement.words
             names_are_known &= statement.verb in effects.KEEP_EVERY_NAME and not creates_a_table
-            names_are_known &= not self._calls_hidden_code(statement)
+            names_are_known &= not (self._calls_hidden_code(statement) or "SET_CONFIG" in statement.words)
         return unplanned
 
     def plan(self, position: Position = START) -> list[PlannedBlock]:
-        """The blocks that are still to run."""
+        """The blocks that are still to run. Raises NotResumed if a run must not go on at this position."""
         script = self._script
-        blocks = [block for block in script.blocks if block[0].number >= position.step]
+        blocks = [block for block in script.blocks if block[-1].number >= position.step]
+        if blocks and position.step and not self._is_resumable():
+            raise NotResumed(
+                f"It was cut off after step {position.step}. The rest is not run, because the rows or the session "
+                "may have changed since. The job waits for its next time."
+            )
         # A statement that has begun in batches must end in them, whatever has changed since.
         ways = [
             self._way(block, has_begun=bool(position.cursor) and block[0].number == position.step) for block in blocks
         ]
         if script.options.batches and position == START:
             self._refuse_if_none_is_batched(ways)
-        needs_session = self._has_a_session()
-        planned = []
-        for block, way in zip(blocks, ways, strict=True):
+        return list(map(PlannedBlock, blocks, ways, map(self._recovery, blocks)))
+
+    def _recovery(self, block: Block) -> Recovery:
+        if self._script.needs_our_transaction:  # A SET could keep us from writing the checkpoint.
+            is_atomic = not any(each.verb in ("SET", "RESET") or "SET_CONFIG" in each.words for each in block)
+        else:
             footprint = reduce(or_, (self._footprints[statement.number] for statement in block))
-            is_atomic = effects.is_atomic(block, footprint, self._catalogue)
-            planned.append(
-                PlannedBlock(
-                    statements=block,
-                    way=way,
-                    is_atomic=is_atomic,
-                    carries_checkpoint=is_atomic and not needs_session,
-                    why_not_resumed=self._why_not_resumed(block[0].number, needs_session=needs_session),
-                )
-            )
-        return planned
+            is_atomic = effects.is_atomic(block, footprint, self._catalogue) and not self._has_a_session()
+        if not is_atomic:
+            return Recovery.IN_DOUBT
+        return Recovery.RETRY if block[0].number == 0 or self._is_resumable() else Recovery.FAIL
 
     def _explain_succeeds(self, statement: Statement, *, is_binding: bool) -> bool:
         """The server's objection is not binding if an earlier statement may create a table or change a setting."""
@@ -155,7 +173,7 @@ class Planner:
         statement, option = block[0], self._script.options.batches
         form = self._forms[statement.number]
         if len(block) > 1:
-            return Whole("it is inside a transaction")
+            return _IN_A_SCRIPT if self._script.needs_our_transaction else Whole("it is inside a transaction")
         if isinstance(form, Whole):
             return form
         if not (has_begun or option):
@@ -184,20 +202,17 @@ class Planner:
             raise MappingError(f"{self._place_of(statement)}: it has `batches: on`, but {way.reason}. {advice}")
 
     def _has_a_session(self) -> bool:
-        """Whether its blocks may share state. A procedure or a function may, unless the user has asked for batches."""
+        return len(self._script.blocks) > 1 and self._shares_state()
+
+    def _shares_state(self) -> bool:
+        """Whether its steps may share state. A procedure or a function may, unless the user has asked for batches."""
         statements = self._script.statements
-        if len(self._script.blocks) == 1:
-            return False
         if self._script.options.batches:
             return any(effects.uses_session_state(each) for each in statements if each.verb not in ("CALL", "DO"))
         return any(effects.uses_session_state(each) or self._calls_hidden_code(each) for each in statements)
 
-    def _why_not_resumed(self, number: int, *, needs_session: bool) -> str | None:
-        if number == 0:
-            return None
-        if not self._script.options.batches:
-            return "rows may have changed since the earlier steps ran"
-        return "the script depends on the state of its session, which is gone" if needs_session else None
+    def _is_resumable(self) -> bool:
+        return bool(self._script.options.batches) and not self._has_a_session()
 
     def _place_of(self, statement: Statement) -> str:
         return f"{self._place}, line {statement.line} ({self._script.name})"

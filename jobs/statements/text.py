@@ -4,24 +4,20 @@ sqlglot's syntax tree is only consulted. SQL that is generated from the tree dif
 """
 
 import logging
-import re
-import string
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from sqlglot import exp
 
-from config.jobfiles.sql_script import Family, Statement
-from config.jobfiles.sql_tokens import Piece, dialect_of, outermost
+from config.jobfiles.sql_script import Family, Piece, Statement
+from config.jobfiles.sql_tokens import BARE_NAME, assigned_columns, dialect_of, name_of, split_at
 from jobs.statements.functions import REPEATABLE
 
 # sqlglot logs what it finds odd in a statement. The server is the judge of that.
 logging.getLogger("sqlglot").setLevel(logging.CRITICAL)
 
-_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
-_BARE_NAME = re.compile(r"(?!\d+$)[\w$]+")
 _MODIFIERS: dict[Family, set[str]] = {
     "mysql": {"LOW_PRIORITY", "QUICK", "IGNORE", "HISTORY"},
     "postgresql": {"ONLY"},
@@ -144,7 +140,7 @@ def _doubts(tokens: list[Piece], tree: exp.Update | exp.Delete, family: Family) 
     if (family == "mysql" and words & {"@", "@@", ":="}) or tree.find(exp.NextValueFor):
         yield Doubt("it uses a variable or a sequence", "its value is the same each time that a row is looked at")
     for before, token, following in zip(tokens, tokens[1:], tokens[2:], strict=False):
-        is_call = following.text == "(" and (token.is_quoted_name or _BARE_NAME.fullmatch(token.text))
+        is_call = following.text == "(" and (token.is_quoted_name or BARE_NAME.fullmatch(token.text))
         if is_call and (before.text == "." or token.word not in REPEATABLE[family]):
             yield function_doubt(token.text[:64])
 
@@ -159,14 +155,15 @@ def _cut(statement: Statement, family: Family, tree: exp.Update | exp.Delete) ->
             raise _NotBatchable(_NOT_UNDERSTOOD)
         return statement.text_of(part)
 
-    head, *conditions = _split_at("WHERE", statement.tokens)
-    target, *set_lists = _split_at("SET", head)
+    head, *conditions = split_at("WHERE", statement.tokens)
+    target, *set_lists = split_at("SET", head)
     is_update = statement.verb == "UPDATE"
     opening = ["UPDATE"] if is_update else ["DELETE", "FROM"]
     if [token.word for token in target[: len(opening)]] != opening or len(set_lists) != is_update or conditions[1:]:
         raise _NotBatchable(_NOT_UNDERSTOOD)
     schema, table, alias = _target(target[len(opening) :], family)
-    assignments = _split_at(",", set_lists[0]) if is_update else []
+    if (assigned := assigned_columns(set_lists[0], family) if is_update else []) is None:
+        raise _NotBatchable(_NOT_UNDERSTOOD)
     own_columns = (column for column in tree.find_all(exp.Column) if not column.find_ancestor(exp.Select))
     return Parts(
         verb="UPDATE" if is_update else "DELETE",
@@ -174,16 +171,11 @@ def _cut(statement: Statement, family: Family, tree: exp.Update | exp.Delete) ->
         table=table,
         alias=alias,
         assignments=text(set_lists[0]) if is_update else None,
-        assigned_columns=tuple(column for assignment in assignments for column in _assigned(assignment, family)),
+        assigned_columns=tuple(assigned),
         condition=text(conditions[0]) if conditions else None,
         columns_read=frozenset(column.name.casefold() for column in own_columns),
         doubts=tuple(dict.fromkeys(_doubts(statement.tokens, tree, family))),
     )
-
-
-def _split_at(word: str, tokens: list[Piece]) -> list[list[Piece]]:
-    cuts = [index for index in outermost(tokens) if tokens[index].word == word]
-    return [tokens[start + 1 : end] for start, end in pairwise([-1, *cuts, len(tokens)])]
 
 
 def _target(tokens: list[Piece], family: Family) -> tuple[str | None, str, str | None]:
@@ -198,24 +190,7 @@ def _target(tokens: list[Piece], family: Family) -> tuple[str | None, str, str |
     return schema, _name(tokens[0], family), _name(tokens[1], family) if tokens[1:] else None
 
 
-def _assigned(assignment: list[Piece], family: Family) -> list[str]:
-    left, *values = _split_at("=", assignment)
-    if not left or not values:
-        raise _NotBatchable(_NOT_UNDERSTOOD)
-    columns = _split_at(",", left[1:-1]) if left[0].text == "(" else [left]
-    if not all(columns):
-        raise _NotBatchable(_NOT_UNDERSTOOD)
-    # `a.b` is a field of the column `a` on PostgreSQL, and the column `b` of a table on MySQL.
-    return [_name(column[0 if family == "postgresql" else -1], family) for column in columns]
-
-
 def _name(piece: Piece, family: Family) -> str:
-    if piece.token and piece.is_quoted_name:
-        return piece.token.text
-    if not _BARE_NAME.fullmatch(piece.text):
+    if (name := name_of(piece, family)) is None:
         raise _NotBatchable(_NOT_UNDERSTOOD)
-    return _folded(piece.text, family)
-
-
-def _folded(name: str, family: Family) -> str:
-    return name.translate(_ASCII_LOWER) if family == "postgresql" else name
+    return name

@@ -1,9 +1,11 @@
 """Has the server look at a statement without running it, so that a wrong name or a missing grant shows at once."""
 
+import re
 from collections.abc import Collection, Iterator
 
 import sqlalchemy as sa
 
+from config.jobfiles.sql_refusals import ONLY_THE_CLIENT
 from config.jobfiles.sql_script import Statement
 from jobs.db.database import Database
 from jobs.db.dialect import Value
@@ -61,6 +63,8 @@ def remedy_for(error: DatabaseError) -> str | None:
     """For the errors that come from our being another client than the one that cron ran."""
     if "Illegal mix of collations" in error.cause:
         return f"{_SET_NAMES}, such as `SET NAMES latin1;`, or name the column's collation with COLLATE."
+    if re.search("no such (function|module|table: generate_series)", error.cause):
+        return f"It may belong to the sqlite3 program, and not to SQLite. {ONLY_THE_CLIENT}"
     return None
 
 

@@ -130,4 +130,5 @@ def _notes(fold: Fold, times: Times) -> Iterator[Text]:
     yield from step_lines(run)
     if run.error:
         yield styled(run.error.message)
-        yield from (styled(f"| {line.expandtabs()}", FAINT) for line in run.report.last_output)
+    lines = run.report.last_output if run.error else run.report.last_output[-1:]
+    yield from (styled(f"| {line.expandtabs()}", FAINT) for line in lines)

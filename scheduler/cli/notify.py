@@ -19,7 +19,7 @@ def notify(session: Session) -> None:
             "RECRAWL_NOTIFY_URL: it is not set. Set it to an Apprise URL; docs/notifications.md has examples."
         )
     message = messages.trial(messages.Origin.of(settings))
-    failures = {each.name: failure.reason if (failure := each.send(message)) else None for each in receivers}
+    failures = {each.name: each.send(message) for each in receivers}
     if settings.heartbeat():
         failures["the heartbeat's URL"] = ping(settings)
     sent = [name for name, reason in failures.items() if not reason]

@@ -50,6 +50,8 @@ def run_text(job: Job, result: Run) -> Iterator[Block]:
     first, *more = job.summary(result) or [""]
     yield joined("\n" if has_screen() else " ", joined(" ", ending, first), *more)
     yield from step_lines(result)
+    if not job.is_command:  # whose output has been logged
+        yield from (styled(f"| {line.expandtabs()}", FAINT) for line in result.report.last_output)
     for name, hosts in _top_hosts(result).items():
         if hosts:
             yield ""

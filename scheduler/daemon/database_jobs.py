@@ -14,7 +14,7 @@ from functools import partial
 import structlog
 
 from config.errors import RecrawlError, SettingsError
-from config.times import utc_now
+from config.times import retry_delay, utc_now
 from jobs.assembly import Assembly
 from jobs.errors import Contention, Denied, MappingError, ReadOnly
 from jobs.result import Counts, Failure, Run
@@ -22,7 +22,6 @@ from jobs.run.job import Job
 from jobs.run.listener import Listener
 from jobs.run.runner import Runner
 from jobs.run.stop import Stop
-from jobs.state.checkpoint import retry_delay
 from scheduler.daemon.timetable import POLL_SECONDS, Task
 
 log = structlog.get_logger()

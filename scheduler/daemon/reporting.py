@@ -19,7 +19,6 @@ from scheduler.notify.notifier import Notifier
 from scheduler.notify.outbox import Outbox
 from scheduler.notify.situation import DATABASE, Situation, Trouble, assess
 
-_SEND = "send notifications"
 _LOOK, _HEARTBEAT = "look for trouble", "send heartbeat"
 
 
@@ -39,11 +38,10 @@ class Reporting(Listener):
         self._notifier: Notifier | None = None
         self._outbox: Outbox | None = None
         self._flapping = Flapping()
-        if settings.notify_url or settings.notify_url_file:
-            outbox, book = Outbox(settings, partial(timetable.wake, _SEND)), NoticeBook(store.for_writing)
+        if settings.has_receivers:
+            outbox, book = Outbox(settings), NoticeBook(store.for_writing)
             self._outbox = outbox
             self._notifier = Notifier(book, outbox, self._origin, partial(timetable.wake, _LOOK))
-            self._tasks.append(Task(name=_SEND, work=outbox.deliver))
             self._tasks.append(Task(name=_LOOK, work=partial(self._look, self._notifier)))
         if settings.heartbeat_url or settings.heartbeat_url_file:
             heartbeat = Heartbeat(settings, self.is_all_well)
@@ -55,7 +53,9 @@ class Reporting(Listener):
 
     def finished(self, result: Run, added: Counts) -> None:
         if self._outbox and result.job == ReportJob.name and result.status == "success":
-            self._outbox.add(messages.report(result.report.remarks, self._origin), on_delivery=lambda: None)
+            self._outbox.add("the report", messages.report(result.report.remarks, self._origin))
+        if self._notifier and result.report.is_mailed and result.report.last_output:
+            self._notifier.note_output(result)
 
     def wait_for_sends(self, seconds: float) -> None:
         if self._outbox:

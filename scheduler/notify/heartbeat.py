@@ -7,13 +7,13 @@ import time
 import urllib.request
 from collections.abc import Callable
 from importlib.metadata import version
-from urllib.parse import quote, unquote, urlsplit
+from urllib.error import HTTPError
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 import structlog
 
 from config.errors import SettingsError
 from config.settings import NotifySettings
-from scheduler.notify.sending import NotSent, attempt
 
 log = structlog.get_logger()
 
@@ -44,16 +44,20 @@ class Heartbeat:
 
 
 def ping(settings: NotifySettings) -> str | None:
-    """Returns why the service did not take it, or None if it did."""
-    failure = attempt(lambda: _fetch(settings))
-    return failure.reason if failure else None
-
-
-def _fetch(settings: NotifySettings) -> NotSent | None:
+    """Returns why the service did not take it, or None if it did. An error's own text may hold the URL."""
     try:
-        url = urlsplit(settings.heartbeat() or "")
+        return _fetch(urlsplit(settings.heartbeat() or ""))
     except SettingsError as error:
-        return NotSent(str(error))
+        return str(error)
+    except HTTPError as error:
+        error.close()
+        return f"it answered with HTTP status {error.code}"
+    except Exception as error:
+        cause = getattr(error, "reason", error)
+        return f"the request failed ({getattr(cause, 'strerror', None) or type(cause).__name__})"
+
+
+def _fetch(url: SplitResult) -> str | None:
     login, _, host = url.netloc.rpartition("@")
     path, query = (quote(part, safe=string.punctuation) for part in (url.path, url.query))
     request = urllib.request.Request(url._replace(netloc=host, path=path, query=query).geturl())
@@ -63,7 +67,7 @@ def _fetch(settings: NotifySettings) -> NotSent | None:
         request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair.encode()).decode()}")
     with urllib.request.urlopen(request, timeout=_TIMEOUT) as reply:
         if urlsplit(reply.url).path.rstrip("/") != path.rstrip("/"):
-            return NotSent("it was redirected to another page, perhaps to log in")
+            return "it was redirected to another page, perhaps to log in"
         if refusal := _REFUSAL_AS_SUCCESS.match(reply.read(100)):
-            return NotSent(f"it answered `{refusal[0].decode()}`, so the ping did not count")
+            return f"it answered `{refusal[0].decode()}`, so the ping did not count"
     return None

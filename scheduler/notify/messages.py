@@ -8,6 +8,7 @@ from typing import Literal
 
 from config.settings import Settings
 from config.times import format_instant
+from jobs.result import Run
 from jobs.run.settings_drift import THE_DAEMONS
 from jobs.state.leases import instance_name
 from jobs.state.notices import Notice
@@ -29,7 +30,7 @@ class Message:
     title: str
     lines: Sequence[str]
     tone: Literal["failure", "success", "info"]  # Apprise's word, which chooses a colour or an icon
-    output: Sequence[str] = ()  # a command's last lines
+    output: Sequence[str] = ()  # a job's last lines
 
     def cut_to(self, length: int) -> str:
         """Its body. The output loses its first lines, and then the text and the output's last line lose their ends."""
@@ -86,6 +87,13 @@ def digest(messages: Sequence[Message], origin: Origin) -> Message:
     is_bad = any(message.tone == "failure" for message in messages)
     title = f"news of {len(messages)} jobs"
     return _message(origin, title, lines, "failure" if is_bad else "success", messages[0].output)
+
+
+def output(run: Run, origin: Origin) -> Message:
+    ending = run.error.message if run.error else "It exited with status 0."
+    lines = [f"Cron would have mailed this, because of MAILTO. {ending} Only one such message is sent a day.", ""]
+    lines += [f"Job: {run.job}", *origin.lines(), f"Began: {origin.time(run.started_at)}"]
+    return _message(origin, f"job {run.job} has printed something", lines, "info", run.report.last_output)
 
 
 def report(lines: Sequence[str], origin: Origin) -> Message:

@@ -9,6 +9,7 @@ from datetime import datetime
 import structlog
 
 from config.errors import RecrawlError
+from jobs.result import Run
 from jobs.state.notices import Notice
 from scheduler.notify import messages, rules
 from scheduler.notify.messages import Message, Origin
@@ -35,8 +36,15 @@ class Notifier:
         """`wake` asks for a call of `look`."""
         self._book, self._outbox, self._origin, self._wake = book, outbox, origin, wake
         self._seen_since: dict[str, datetime] = {}
+        self._mailed: dict[str, Run] = {}  # by job, until the next look
         self._read_again_at = 0.0
         self._looking = threading.Lock()
+
+    def note_output(self, run: Run) -> None:
+        """Cron would have mailed what this run has printed. It returns at once."""
+        if not self._was_told_today(_output_of(run), run.started_at):
+            self._mailed.setdefault(run.job, run)
+            self._wake()
 
     def look(self, situation: Situation, findings: dict[str, Trouble | AllClear], now: datetime) -> None:
         with self._looking:
@@ -49,6 +57,7 @@ class Notifier:
             for subject in self._seen_since.keys() - before.keys():
                 log.debug("trouble seen", subject=subject)
             self._post(self._news(findings, senders, situation.is_shared, now))
+            self._post_output(situation.is_shared)
 
     def finish(self) -> None:
         """At a stop. Without this, the next daemon would send again what has just been delivered."""
@@ -58,7 +67,7 @@ class Notifier:
     def _has_nothing_to_do(self, findings: Mapping[str, Trouble | AllClear]) -> bool:
         """While all is calm, the notices are read only now and then, for what a dead replica has left undone."""
         is_all_clear = all(isinstance(finding, AllClear) for finding in findings.values())
-        return is_all_clear and self._book.is_settled and time.monotonic() < self._read_again_at
+        return is_all_clear and not self._mailed and self._book.is_settled and time.monotonic() < self._read_again_at
 
     def _synchronise(self, now: datetime) -> Collection[str] | None:
         """The daemons that are alive, or None if our tables cannot be read."""
@@ -97,20 +106,33 @@ class Notifier:
             since = last.since if last and (last.kind != "over" or kind == "over") else seen_since
             serial = last.serial + 1 if last else 1
             notice = Notice(kind=kind, since=since, told_at=now, sender=self._origin.instance, serial=serial)
-            if not is_shared:
-                book.keep(subject, notice)
-            elif not self._claim(subject, notice):
+            if not self._claim(subject, notice, is_shared):
                 continue
             news.append(_News(subject, notice, messages.about(subject, finding, notice, self._origin), is_shared))
         return news
 
-    def _claim(self, subject: str, notice: Notice) -> bool:
+    def _post_output(self, is_shared: bool) -> None:
+        for run in map(self._mailed.pop, list(self._mailed)):
+            subject, time = _output_of(run), run.started_at
+            last = self._book.notices.get(subject)
+            notice = Notice(kind="over", since=time, told_at=time, serial=last.serial + 1 if last else 1)
+            if not self._was_told_today(subject, time) and self._claim(subject, notice, is_shared):
+                self._outbox.add(subject, messages.output(run, self._origin))
+
+    def _was_told_today(self, subject: str, now: datetime) -> bool:
+        """By the calendar, so that a daily job is told of each time."""
+        last, zone = self._book.notices.get(subject), self._origin.zone
+        return last is not None and last.told_at.astimezone(zone).date() == now.astimezone(zone).date()
+
+    def _claim(self, subject: str, notice: Notice, is_shared: bool) -> bool:
+        """Whether we are the one to send it. A message too many is better than none."""
         try:
-            return self._book.claim(subject, notice)
-        except RecrawlError as error:  # a message too many is better than none
+            if is_shared:
+                return self._book.claim(subject, notice)
+        except RecrawlError as error:
             log.warning("notification not recorded", error=str(error))
-            self._book.keep(subject, notice)
-            return True
+        self._book.keep(subject, notice)
+        return True
 
     def _post(self, news: list[_News]) -> None:
         def send(message: Message, *covered: _News) -> None:
@@ -120,7 +142,7 @@ class Notifier:
                         self._book.note_delivery(each.subject, each.notice)
                 self._wake()
 
-            self._outbox.add(message, on_delivery)
+            self._outbox.add(" ".join(each.subject for each in covered), message, on_delivery)
 
         of_jobs = [each for each in news if each.subject != DATABASE]
         is_many = len(of_jobs) > _MOST_AT_ONCE
@@ -129,3 +151,8 @@ class Notifier:
                 send(each.message, each)
         if is_many:
             send(messages.digest([each.message for each in of_jobs], self._origin), *of_jobs)
+
+
+def _output_of(run: Run) -> str:
+    """The subject. No job's name has a space."""
+    return f"output of {run.job}"

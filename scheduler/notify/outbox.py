@@ -1,116 +1,67 @@
-"""Messages on their way. No message holds up another, and no receiver does."""
+"""Messages on their way. Each has a thread for each receiver, so nothing holds up anything else."""
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
 
 import structlog
 
 from config.errors import SettingsError
 from config.settings import NotifySettings
-from jobs.state.checkpoint import retry_delay
 from scheduler.notify.messages import Message
-from scheduler.notify.receivers import Receiver, read_receivers
+from scheduler.notify.receivers import read_receivers
 
 log = structlog.get_logger()
 
-_MOST_MESSAGES = 100
-_KEPT_FOR = 24 * 3600  # seconds; by then a reminder has taken its place
-_MOST_COPIES = 2  # of a message that may have arrived although its send failed
-SECOND_COPY_AFTER = 30  # seconds
-
-
-@dataclass
-class _Delivery:
-    """Of one message to one receiver."""
-
-    failures: int = 0
-    unsure_sends: int = 0
-    due_at: float = 0
-    is_over: bool = False
-
-
-@dataclass
-class _Waiting:
-    message: Message
-    on_delivery: Callable[[], None]
-    added_at: float = field(default_factory=time.monotonic)
-    deliveries: dict[Receiver, _Delivery] = field(default_factory=dict)
+WAITS = (0, 5, 60, 900, 4 * 3600)  # seconds before each try
+_WHOLE_TRIES, _SHORT = 2, 500  # Later tries send only that many characters, in case the length is to blame.
+_MOST_DELIVERIES = 300
 
 
 class Outbox:
-    def __init__(self, settings: NotifySettings, wake: Callable[[], None]) -> None:
-        """Raises SettingsError if a URL cannot be used. `wake` asks for a call of `deliver`."""
-        self._settings, self._wake = settings, wake
-        self._receivers = read_receivers(settings)
-        self._added: deque[_Waiting] = deque(maxlen=_MOST_MESSAGES)
-        self._waiting: list[_Waiting] = []  # only `deliver` touches it
-        self._senders: dict[Receiver, threading.Thread] = {}
+    def __init__(self, settings: NotifySettings) -> None:
+        """Raises SettingsError if a URL cannot be used."""
+        self._settings, self._receivers = settings, read_receivers(settings)
+        self._room = threading.Semaphore(_MOST_DELIVERIES)
+        self._latest: dict[str, Message] = {}  # by subject
+        self._sending: set[threading.Thread] = set()
 
-    def add(self, message: Message, on_delivery: Callable[[], None]) -> None:
-        """`on_delivery` is called whenever a receiver has taken it, or must not get it again."""
-        self._added.append(_Waiting(message, on_delivery))
-        self._wake()
-
-    def deliver(self) -> float | None:
-        """A task. Each receiver that has something due gets a thread, which goes through its messages in order."""
-        while self._added:
-            self._waiting.append(self._added.popleft())
-        now = time.monotonic()
-        self._waiting = [each for each in self._waiting[-_MOST_MESSAGES:] if self._is_open(each, now)]
-        if not self._waiting:
-            return None
-        if any(self._due(receiver, now) for receiver in self._receivers):
-            self._reload_receivers()
-        for receiver in self._receivers:
-            sender = self._senders.get(receiver)
-            if not (sender and sender.is_alive()) and (due := self._due(receiver, now)):
-                self._senders[receiver] = threading.Thread(target=_send, args=(receiver, due), daemon=True)
-                self._senders[receiver].start()
-        return 1
+    def add(self, subject: str, message: Message, on_delivery: Callable[[], None] = lambda: None) -> None:
+        """It ends the tries at an earlier message on the subject. Each receiver that takes it calls `on_delivery`."""
+        self._latest[subject] = message
+        for number in range(len(self._receivers)):
+            try:
+                if not self._room.acquire(blocking=False):
+                    raise RuntimeError("too many messages are waiting")
+                threading.Thread(
+                    target=self._deliver, args=(subject, message, number, on_delivery), daemon=True
+                ).start()
+            except RuntimeError as error:
+                log.warning("notification not sent", title=message.title, error=str(error), action="giving up")
 
     def wait(self, seconds: float) -> None:
-        """For the sends that are under way."""
+        """Wait for the sends that are under way."""
         deadline = time.monotonic() + seconds
-        for sender in filter(threading.Thread.is_alive, list(self._senders.values())):
-            sender.join(max(0, deadline - time.monotonic()))
+        while self._sending and time.monotonic() < deadline:
+            time.sleep(0.02)
 
-    def _is_open(self, waiting: _Waiting, now: float) -> bool:
-        is_over = all(waiting.deliveries.get(receiver, _Delivery()).is_over for receiver in self._receivers)
-        return not is_over and now - waiting.added_at < _KEPT_FOR
-
-    def _due(self, receiver: Receiver, now: float) -> list[_Waiting]:
-        """A new message also brings forward those that were refused, so that they keep their order if they can."""
-        deliveries = [(each, each.deliveries.setdefault(receiver, _Delivery())) for each in self._waiting]
-        left = [(each, delivery) for each, delivery in deliveries if not delivery.is_over]
-        if not any(delivery.due_at <= now for _, delivery in left):
-            return []
-        return [each for each, delivery in left if delivery.due_at <= now or not delivery.unsure_sends]
-
-    def _reload_receivers(self) -> None:
-        try:
-            self._receivers = read_receivers(self._settings)  # the file may have a new URL
-        except SettingsError as error:
-            log.error("receivers not reloaded", error=str(error), action="keeping the old ones")
-
-
-def _send(receiver: Receiver, messages: list[_Waiting]) -> None:
-    failure = None
-    for each in messages:
-        delivery = each.deliveries[receiver]
-        if not (failure and failure.kind == "unreachable"):
-            failure = receiver.send(each.message)
-            delivery.unsure_sends += failure is not None and failure.kind == "unsure"
-            delivery.is_over = failure is None or delivery.unsure_sends == _MOST_COPIES
-            if failure is None:
-                log.info("notification sent", to=receiver.name, title=each.message.title)
+    def _deliver(self, subject: str, message: Message, number: int, on_delivery: Callable[[], None]) -> None:
+        for tries, wait in enumerate(WAITS, start=1):
+            threading.Event().wait(wait)
+            if tries > 1 and self._latest[subject] is not message:
+                break
+            with suppress(SettingsError):  # The file may have a new URL. After a wrong edit, we keep the old ones.
+                self._receivers = read_receivers(self._settings) or self._receivers
+            receiver = self._receivers[min(number, len(self._receivers) - 1)]
+            self._sending.add(threading.current_thread())
+            if failure := receiver.send(message, None if tries <= _WHOLE_TRIES else _SHORT):
+                action = "retrying" if tries < len(WAITS) else "giving up"
+                log.warning("notification not sent", to=receiver.name, error=failure, action=action)
             else:
-                action = "giving up, because it may have arrived twice" if delivery.is_over else "retrying"
-                log.warning("notification not sent", to=receiver.name, error=failure.reason, action=action)
-        if delivery.is_over:
-            each.on_delivery()
-        delivery.failures += 1
-        wait = max(retry_delay(delivery.failures + 1), SECOND_COPY_AFTER * delivery.unsure_sends)
-        delivery.due_at = time.monotonic() + wait
+                on_delivery()
+                log.info("notification sent", to=receiver.name, title=message.title)
+            self._sending.remove(threading.current_thread())
+            if not failure:
+                break
+        self._room.release()

@@ -2,49 +2,22 @@
 
 import logging
 import re
-import sys
 from contextlib import suppress
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from config.errors import SettingsError
+from config.in_force import MASK
 from config.settings import NotifySettings, variable
 from scheduler.notify.messages import Message
-from scheduler.notify.sending import NotSent, attempt, because_of, because_of_status
 
 if TYPE_CHECKING:
     from apprise import Apprise
 
 
-_READ_TIME_OUT = 30  # seconds. After Apprise's own 4, a slow receiver would get each message twice.
+_TIME_OUT = 30  # seconds. After Apprise's own 4, a slow receiver would get each message twice.
 _TITLE_MARGIN = 30  # characters that a service may add around the title
-
-
-@dataclass
-class _Heard:
-    """What Apprise has logged during one send."""
-
-    failures: list[NotSent] = field(default_factory=list)
-    has_reached_someone: bool = False
-
-
-class _Complaints(logging.Handler):
-    """Apprise says why a send failed only in its log, which also quotes URLs. This keeps the reason and no more."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        heard, error = _heard.get(_Heard()), sys.exception()  # there is one if it is logging from an `except` block
-        if error and (record.levelno >= logging.WARNING or isinstance(error, OSError)):
-            heard.failures.append(because_of(error))
-        elif record.levelno >= logging.WARNING and (status := re.search(r"error=(\d{3})\b", record.getMessage())):
-            heard.failures.append(because_of_status(int(status[1])))
-        elif record.levelno == logging.INFO and str(record.msg).startswith("Sent "):
-            heard.has_reached_someone = True
-
-
-_complaints = _Complaints()
-_heard: ContextVar[_Heard] = ContextVar("heard")  # Apprise hands the context on to its threads
 
 
 @dataclass(frozen=True)
@@ -53,24 +26,23 @@ class Receiver:
     url: str = field(repr=False)
     _apprise: "Apprise" = field(repr=False, compare=False)
 
-    def send(self, message: Message) -> NotSent | None:
-        """None if the receiver took it. One that seems to find it too long is offered ever shorter forms."""
+    def send(self, message: Message, longest: int | None = None) -> str | None:
+        """Returns why the receiver did not take it, or None if it did."""
         service = self._apprise[0]
         room = service.body_maxlen - len(message.title) - _TITLE_MARGIN
-        body = message.cut_to(room if service.notify_format == "text" else room // 2)  # Escaping makes it longer.
-        while (failure := attempt(partial(self._send, message, body))) and failure.kind == "too long":
-            if (shorter := message.cut_to(len(body) // 2)) == body:
-                return failure._replace(kind="refused")
-            body = shorter
-        return failure
-
-    def _send(self, message: Message, body: str) -> NotSent | None:
-        _heard.set(heard := _Heard())
+        room = room if service.notify_format == "text" else room // 2  # Escaping makes it longer.
+        body = message.cut_to(min(room, longest or room))
         # Told that this is text, Apprise escapes it for a receiver that takes HTML or Markdown.
-        if self._apprise.notify(body, message.title, notify_type=message.tone, body_format="text"):
-            return None
-        failure = heard.failures[0] if heard.failures else NotSent("it did not take the message")
-        return failure._replace(kind="unsure") if heard.has_reached_someone else failure
+        result = self._apprise.notify(body, message.title, message.tone, body_format="text", timeout=2 * _TIME_OUT)
+        reasons = (self._without_the_url(entry.message).rstrip(".") for entry in result.logs())
+        return None if result else next(reasons, "it did not take the message")
+
+    def _without_the_url(self, text: str) -> str:
+        """Any word of it may be the secret, even what stands in a host's place."""
+        words = re.findall(r"[^\s:/?&=@,]{3,}", f"{self.url} {unquote(self.url)}".partition("://")[2])
+        return re.sub(
+            "|".join(map(re.escape, sorted([self.url, *words], key=len, reverse=True))), MASK, text, flags=re.I
+        )
 
 
 def read_receivers(settings: NotifySettings) -> list[Receiver]:
@@ -80,8 +52,7 @@ def read_receivers(settings: NotifySettings) -> list[Receiver]:
     source = variable("notify_url_file" if settings.notify_url_file else "notify_url")
     for library in map(logging.getLogger, ("apprise", "urllib3", "requests", "requests_oauthlib")):
         library.propagate = False
-        library.addHandler(_complaints)
-    logging.getLogger("apprise").setLevel(logging.DEBUG)  # only there does it tell of a mail server's refusal
+        library.handlers = [logging.NullHandler()]  # Their lines quote URLs.
     try:
         from apprise import Apprise, AppriseAsset, OverflowMode
         from apprise.utils.parse import parse_urls
@@ -103,7 +74,9 @@ def read_receivers(settings: NotifySettings) -> list[Receiver]:
         if "overflow=" not in url:
             service.overflow_mode = OverflowMode.TRUNCATE
         if "rto=" not in url:
-            service.socket_read_timeout = _READ_TIME_OUT
+            service.socket_read_timeout = _TIME_OUT
+        if "cto=" not in url:  # Mail knows only this one.
+            service.socket_connect_timeout = _TIME_OUT
         receivers.append(Receiver(f"receiver {number} ({service.service_name})", url, apprise))
     return receivers
 

@@ -4,6 +4,7 @@ import random
 import subprocess
 import threading
 import time
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -25,9 +26,10 @@ def run_in_client(crawl, script):
         command = [program("sqlite3"), "-bail", "-cmd", ".timeout 20000", crawl.engine.url.database]
     elif crawl.kind == "postgres":
         command = [program("psql", "postgresql"), "-X", "-v", "ON_ERROR_STOP=1", crawl.url]
+        command += [] if "VACUUM" in script or "BEGIN" in script else ["-c", script]
     else:
         address = ["-h127.0.0.1", f"-P{crawl.server.port}", "-uroot", "--skip-ssl", crawl.name]
-        command = [program("mysql", "mariadb-client"), "--no-defaults", *address]
+        command = [program("mysql", "mariadb-client"), "--no-defaults", "--default-character-set=utf8mb4", *address]
     return subprocess.run(command, input=f"{script};", text=True, capture_output=True, timeout=60).returncode == 0
 
 
@@ -163,6 +165,56 @@ def test_generated_scripts(crawl, twin, tmp_path, feature):
         else:
             changed += after != before
     assert differing == [] and changed >= 8
+
+
+def scripts_on_awkward_values(crawl):
+    failing = "INSERT INTO odd (id) VALUES (1)"
+    yield from (
+        "UPDATE odd SET n = n + 1 WHERE day IS NULL",
+        "DELETE FROM odd WHERE day IS NULL OR n > 5",
+        "DELETE FROM odd WHERE NOT (word <> 'café')",
+        "UPDATE odd SET word = UPPER(word) WHERE word LIKE 'CAF%' OR word = 'straße'",
+        "DELETE FROM odd WHERE n NOT IN (1, NULL)",
+        f"DELETE FROM kept; UPDATE odd SET n = 0; {failing}; DELETE FROM odd",
+        "CREATE TABLE event (id INT, begin_at INT); INSERT INTO kept (id) SELECT 7; DROP TABLE event",
+    )
+    if crawl.family == "postgres":
+        yield f"TRUNCATE kept; {failing}"
+        yield "INSERT INTO kept SELECT 2, now(); SELECT pg_sleep(0.01); DELETE FROM kept WHERE at = now()"
+        yield "SET LOCAL search_path = other; DELETE FROM odd"
+        yield "SELECT set_config('search_path', 'other', false); DELETE FROM only_there"
+        yield "LOCK TABLE odd; CREATE TEMP TABLE x ON COMMIT DROP AS SELECT 1 AS id; DELETE FROM odd USING x"
+    elif crawl.family == "mysql":
+        yield "SET autocommit = 0; DELETE FROM odd WHERE id = 1; COMMIT; OPTIMIZE TABLE odd"
+        yield "BEGIN; DELETE FROM odd WHERE id = 1; TRUNCATE kept; ROLLBACK"
+        yield "UPDATE IGNORE odd SET n = 'x' WHERE id < 3; UPDATE kept SET id = ROW_COUNT()"
+        yield "-- batches: on\nCREATE TABLE Odd (id INT KEY); DELETE FROM Odd; DROP TABLE Odd; DELETE FROM kept"
+
+
+def test_values_and_scripts_on_which_we_have_differed(crawl, twin, tmp_path):
+    is_mysql = crawl.family == "mysql"
+    no_day = "'0000-00-00'" if is_mysql else "NULL"
+    with_no_day = f"(1, 1, 'café', {no_day}), (2, NULL, 'CAFÉ', {no_day})"
+    rows = f"{with_no_day}, (3, 9, NULL, '2027-01-01'), (4, 2, 'Straße', '2027-01-01')"
+    time_type = "TIMESTAMPTZ" if crawl.kind == "postgres" else "DATETIME"
+    for each in (crawl, twin):
+        execute(
+            each,
+            f"CREATE TABLE odd (id INTEGER PRIMARY KEY, n INT, word VARCHAR(20), day DATE {'NOT NULL' * is_mysql})",
+            f"CREATE TABLE kept (id INTEGER PRIMARY KEY, at {time_type})",
+        )
+        if each.kind == "postgres":
+            execute(each, "CREATE SCHEMA other CREATE TABLE odd (id INT) CREATE TABLE only_there (id INT)")
+
+    def after(each, work):
+        fill = f"INSERT {'IGNORE' * is_mysql} INTO odd VALUES {rows}"
+        execute(each, "DELETE FROM odd", "DELETE FROM kept", fill, "INSERT INTO kept (id) VALUES (1)")
+        return work(), each.sql("SELECT id, n, word FROM odd ORDER BY id"), each.sql("SELECT id FROM kept ORDER BY id")
+
+    for script in scripts_on_awkward_values(crawl):
+        write_jobs(crawl, tmp_path, job=script)
+        ours = after(crawl, lambda: crawl.run("job").status == "success")
+        assert ours == after(twin, partial(run_in_client, twin, script)), script
 
 
 OPEN_TRANSACTIONS = [

@@ -68,7 +68,7 @@ def test_kill_9_in_any_step_repeats_none(crawl, tmp_path):
             return f"INSERT INTO {name} SELECT {step} FROM ({slow_query(crawl, 0.7)}) AS slow"
 
         if has_session:
-            return ["CREATE TEMPORARY TABLE scratch (n INT)", note(1), note(2)]
+            return ["CREATE TEMPORARY TABLE scratch (n INT)", note(1), note(2), "BEGIN", "COMMIT"]
         return [note(0), "BEGIN", note(2), "COMMIT", f"CREATE TABLE {name}_copy AS {slow_query(crawl, 0.7)}", note(5)]
 
     kills = [(False, 0), (False, 1), (False, 4), (False, 5), (True, 1), (True, 2)]
@@ -103,7 +103,8 @@ def test_a_script_is_not_resumed_at_a_step_that_removes_rows(crawl, tmp_path):
     """A row that is finished in the gap would be deleted without being archived."""
     create_counters(crawl, 3)
     create_counters(crawl, 0, "archive")
-    owe_one_run(crawl, tmp_path, job="INSERT INTO archive SELECT * FROM t WHERE n = 1; DELETE FROM t WHERE n = 1")
+    script = "-- transaction: off\nINSERT INTO archive SELECT * FROM t WHERE n = 1; DELETE FROM t WHERE n = 1"
+    owe_one_run(crawl, tmp_path, job=script)
     with Proxy(crawl.server.port) as proxy:
         proxy.trap("lose commit reply", at=rb"^.{0,9}INSERT INTO archive")
         with crawl.queue(database_url=proxy.route(crawl.url)) as queue:
@@ -162,7 +163,11 @@ def test_check_and_a_dry_run_change_nothing(crawl, tmp_path):
 def test_functions_and_procedures_run_and_count_as_using_every_table(crawl, tmp_path):
     create_routines(crawl)
     write_jobs(
-        crawl, tmp_path, any="SELECT f(); CALL p()", named="-- tables: t\nCALL p()", slip="-- tables: tt\nCALL p()"
+        crawl,
+        tmp_path,
+        any="-- transaction: off\nSELECT f(); CALL p()",
+        named="-- tables: t\nCALL p()",
+        slip="-- tables: tt\nCALL p()",
     )
     with crawl.queue() as queue:
         assert run_on(queue, "any").error is None and counters(crawl) == {3: 3}

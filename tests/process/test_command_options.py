@@ -182,3 +182,61 @@ def test_a_limit_on_memory_is_named(crawl, crontab):
     daemon.wait_log("error_code=cannot_start.*ulimit")
     daemon.signal(signal.SIGTERM)
     assert daemon.wait().code == 0 and "Traceback" not in daemon.err
+
+
+@only("sqlite")
+@pytest.mark.parametrize("ending", ["timeout", "stop"])
+def test_ending_a_command_ends_its_whole_session(crawl, crontab, tmp_path, ending):
+    """`timeout` makes a process group of its own, and the shell inside it ignores SIGTERM."""
+    stubborn = "sh -c 'trap \"\" TERM; echo $$ > pid; sleep 60'"
+    crontab(
+        "# name: crawl", "# timeout: 1s" * (ending == "timeout"), f"@reboot cd . && timeout 3h {stubborn} >> log 2>&1"
+    )
+    daemon = crawl.start("serve", stop_timeout="1s")
+    [pid] = wait_for(lambda: pids_in(tmp_path / "pid"))
+    if ending == "stop":
+        daemon.signal(signal.SIGTERM)
+    daemon.wait_log("run finished .*job=crawl")
+    assert not is_running(pid)
+
+
+@only("sqlite")
+def test_a_line_that_is_running_shuts_out_a_run_by_hand_whatever_the_temporary_folder(crawl, crontab, tmp_path):
+    crontab("# name: long", "@reboot echo $$ > pid; sleep 60")
+    crawl.start("serve", stop_timeout="1s")
+    wait_for(lambda: pids_in(tmp_path / "pid"))
+    (tmp_path / "empty").mkdir()
+    crawl.cli("run", "long", code=75, TMPDIR=str(tmp_path / "empty"))
+
+
+@only("sqlite")
+def test_what_a_line_leaves_in_the_background_does_not_keep_it_from_running_again(crawl, crontab):
+    crontab("# name: starter", "@daily sleep 5 > /dev/null 2>&1 &")
+    assert [crawl.report("run", "starter")["status"] for _ in range(2)] == ["success", "success"]
+
+
+@only("sqlite")
+def test_pythons_own_locale_does_not_reach_a_command(crawl, crontab):
+    crontab("# name: show", '@daily echo "[$LC_CTYPE]"')
+    bare = ["env", "-u", "LANG", "-u", "LC_ALL", "-u", "LC_CTYPE", EXECUTABLE]
+    assert crawl.report("run", "show", launcher=bare)["output"] == "[]"
+
+
+@only("sqlite")
+@pytest.mark.parametrize(
+    ("lines", "code", "words"),
+    [
+        (["# name: first", "@daily true", "@after reset first echo"], 2, "`@after` takes one job"),
+        (["@daily -n true"], 2, "cronie's `-n`"),
+        (["# retry-delay: 5m", "@daily true"], 0, "retry-wait"),
+        (["# retry-wait: 5m", "@daily true"], 2, "Add `# retries: 3`"),
+        (["# replicas: one", "# retries: 2", "# retry-wait: 30m", "@daily true"], 2, "an hour or more"),
+        (["nonsense"] * 40_000, 2, "line 21:"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_slip_is_named(crawl, crontab, lines, code, words):
+    crontab(*lines)
+    process = crawl.cli("check", code=code)
+    assert words in process.out + process.err
+    assert "line 22:" not in process.out + process.err

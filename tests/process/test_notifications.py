@@ -156,7 +156,7 @@ def test_a_message_is_tried_again_and_outlives_the_daemon_that_could_not_send_it
     first = crawl.start("serve")
     first.wait_log("database ready", 90)
     clock.run_until(lambda: web.requests > 1)
-    first.wait_log("notification not sent .*HTTP status 500")
+    first.wait_log("notification not sent .*500")
     assert first.stop() == 0
     requests, second = web.requests, crawl.start("serve")
     wait_for(lambda: web.requests > requests, 90)
@@ -215,7 +215,7 @@ def test_the_notify_command_says_which_receiver_failed_and_why(crawl, web, mail,
         f"json://{dead}/{SECRET} mailto://u:{SECRET}@{dead}?from=a@example.com&to=b@example.com&mode=insecure {web.url}"
     )
     failed = crawl.cli("notify", code=1, notify_url=urls)
-    assert re.findall(r"Not sent to receiver (\d).*Connection refused", failed.err) == ["1", "2"]
+    assert re.findall(r"Not sent to receiver (\d).*Connection error", failed.err) == ["1", "2"]
     assert len(web.messages) == 2
     assert "it is not set" in crawl.cli("notify", code=2).err
     assert_no_secret(sent, failed)
@@ -318,3 +318,22 @@ def test_the_notify_command_tries_the_heartbeat_too(crawl, web):
     assert crawl.report("notify", heartbeat_url=web.heartbeat_url) == {"sent": ["the heartbeat's URL"]}
     web.reply = b"OK (not found)"
     assert "did not count" in crawl.cli("notify", heartbeat_url=web.heartbeat_url, code=1).err
+
+
+@only("sqlite")
+def test_what_cron_would_have_mailed_is_sent_once_a_day(crawl, mail, clock, tmp_path):
+    dump = '@every 1s (echo "Unknown database, as $DB_PASSWORD" >&2; false) | gzip > backup.gz'
+    lines = ["DB_PASSWORD=hunter-22", "MAILTO=ops", "# name: backup", dump, "# name: quiet", "@every 1s true"]
+    crontab = write_crontab(tmp_path, *lines, 'MAILTO=""', "# name: chatty", "@every 1s echo hello")
+    crawl.create([]).settings |= {"notify_url": mail.url, "crontab": crontab, **clock.variables}
+    for _ in range(2):  # A restart does not repeat it.
+        daemon = crawl.start("serve")
+        daemon.wait_log("database ready")
+        wait_for(lambda: daemon.runs(job="backup") > 3 and mail.titles)  # noqa: B023
+        assert daemon.stop() == 0
+    assert mail.titles == ["recrawl (urls): job backup has printed something"]
+    assert "Unknown database, as ***" in mail.messages[0].get_body(["plain"]).get_content()
+
+    clock.advance(days=1)
+    crawl.start("serve")
+    wait_for(lambda: mail.titles.count(mail.titles[0]) == 2)

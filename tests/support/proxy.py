@@ -24,6 +24,7 @@ class Proxy:
         self.is_down, self.sprung, self.seen = False, threading.Event(), bytearray()
         self.records, self.sprung_at = False, None
         self.delay, self.peak_connections = 0, 0
+        self.drops, self.replaces = None, (b"", b"")  # a connection that sends these bytes; some bytes by others
         self._clients, self._silent = set(), set()
 
     def __enter__(self):
@@ -112,6 +113,9 @@ class Proxy:
             for end in select.select([client, server], [], [], 0.05)[0]:
                 if client in self._silent or not (data := end.recv(1 << 20)):
                     return
+                if end is client and self.drops and self.drops in data:
+                    return
+                data = data.replace(*self.replaces) if end is client and self.replaces[0] else data
                 if end is server:
                     client.sendall(data)
                     continue

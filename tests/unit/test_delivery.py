@@ -1,5 +1,6 @@
 """The outbox against real servers that refuse, stall, or take only short messages."""
 
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -32,16 +33,15 @@ def settings(**variables):
 
 @pytest.fixture
 def send(monkeypatch):
-    """Delivers with no waits, until `until` holds or nothing is left. Returns the log."""
-    monkeypatch.setattr(outbox, "retry_delay", lambda tries: 0)
-    monkeypatch.setattr(outbox, "SECOND_COPY_AFTER", 0)
+    """Delivers with no waits, until every try is over or `until` holds. Returns the log."""
+    monkeypatch.setattr(outbox, "WAITS", [0] * len(outbox.WAITS))
 
-    def send(url, *messages, until=lambda: False):
-        box = outbox.Outbox(settings(notify_url=url), wake=lambda: None)
-        for message in messages:
-            box.add(message, on_delivery=lambda: None)
+    def send(url, *messages, until=None):
+        box = outbox.Outbox(settings(notify_url=url))
         with capture_logs() as log:
-            wait_for(lambda: box.deliver() is None or until())
+            for message in messages:
+                box.add(message.title, message)
+            wait_for(until or (lambda: sum(line.get("action") != "retrying" for line in log) == len(messages)))
         return log
 
     return send
@@ -61,39 +61,48 @@ def test_a_receiver_that_takes_only_short_messages_gets_shorter_ones(start, send
     web = start(WebServer())
     web.refuses = lambda message: len(message["message"]) > 500 and status
     send(web.url, LONG, SHORT)
-    assert web.titles == ["long", "short"] and "line 19" in web.messages[0]["message"]
+    assert sorted(web.titles) == ["long", "short"]
+    assert "line 19" in web.messages[web.titles.index("long")]["message"]
 
 
 @pytest.mark.parametrize("status", [400, 403, 500])
 def test_a_message_that_is_always_refused_holds_up_no_other(start, send, status):
     web = start(WebServer())
     web.refuses = lambda message: message["title"] == "long" and status
-    send(web.url, LONG, SHORT, until=lambda: web.requests > 20)
+    send(web.url, LONG, SHORT)
     assert web.titles == ["short"]
+    assert web.requests == len(outbox.WAITS) + 1
 
 
-def test_a_receiver_that_stalls_holds_up_no_other_and_gets_two_copies_at_most(start, send):
+def test_a_receiver_that_stalls_holds_up_no_other(start, send):
     stalling, web = start(WebServer()), start(WebServer())
     stalling.is_answering.clear()
     send(f"{stalling.url} {web.url}", LONG, SHORT, until=lambda: len(web.messages) == 2)
-    assert stalling.requests <= 1
-    wait_for(lambda: stalling.requests)
-    log = send(f"{stalling.url}?rto=0.2", LONG, SHORT)
-    assert stalling.requests == 1 + 4 and {line["error"] for line in log} == {"it did not answer in time"}
+    assert not stalling.messages
 
 
-def test_an_address_that_the_mail_server_refuses_costs_the_other_two_copies_at_most(start, send):
-    mail = start(MailServer())
-    log = send(f"{mail.url},nobody@example.com", LONG, SHORT)
-    assert sorted(mail.titles) == ["long", "long", "short", "short"]
-    assert {line["error"] for line in log} == {"the mail server refused a recipient with code 550"}
+def test_later_news_ends_the_tries_at_a_message(start, monkeypatch):
+    web = start(WebServer())
+    web.refuses = lambda message: message["title"] == "long" and 500
+    monkeypatch.setattr(outbox, "WAITS", [0, 0.5])
+    box = outbox.Outbox(settings(notify_url=web.url))
+    box.add("job", LONG)
+    box.add("job", SHORT)
+    wait_for(lambda: web.requests == 2)
+    time.sleep(1)
+    assert (web.titles, web.requests) == (["short"], 2)
 
 
-def test_a_receiver_that_is_down_is_tried_for_as_long_as_that_lasts(send, monkeypatch):
-    tries = []
-    monkeypatch.setattr(outbox, "retry_delay", lambda count: tries.append(count) or 0)
-    log = send(f"json://127.0.0.1:{free_port()}/", SHORT, until=lambda: len(tries) > 4)
-    assert len(log) > 4 and {line["action"] for line in log} == {"retrying"}
+def test_a_mail_server_gets_the_documented_time(start):
+    [receiver] = read_receivers(settings(notify_url=start(MailServer()).url))
+    assert receiver._apprise[0].socket_connect_timeout == 30
+
+
+def test_a_reason_holds_no_word_of_the_url():
+    [receiver] = read_receivers(settings(notify_url=f"ntfy://127.0.0.1:{free_port()}/t0pic?mode=private"))
+    reason = receiver.send(SHORT)
+    assert "Connection error" in reason
+    assert "t0pic" not in reason
 
 
 @pytest.mark.parametrize(

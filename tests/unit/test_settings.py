@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from config.database.url import DatabaseUrl
 from config.errors import RecrawlError, SettingsError
+from config.fragments import set_columns
 from config.loading import load
 
 URL = {"RECRAWL_DATABASE_URL": "mysql://crawler:hunter2@db/crawl"}
@@ -271,19 +272,18 @@ def test_the_bare_word_null_is_sqls_null(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "columns"),
+    ("family", "text", "columns"),
     [
-        ("last_error = NULL, updated_at = NOW()", ("last_error", "updated_at")),
-        ('urls."updatedAt" = 1, `a``b`=2, [c d] = 3', ("updatedAt", "a`b", "c d")),
-        ("note = 'a, b = c; WHERE it''s', n = COALESCE(n, 0) + 1 -- why, x = 1", ("note", "n")),
-        (r"note = 'it\'s', /* visited = 1, */ n = 1", ("note", "n")),
-        ("(a, b) = (SELECT a, b FROM t WHERE t.id = urls.id LIMIT 1), tags[1] = ARRAY[1, 2]", ("a", "b", "tags")),
-        ("changed = a IS DISTINCT FROM b, from_host = $$;$$, settings = 1", ("changed", "from_host", "settings")),
+        ("mysql", "last_error = NULL, updated_at := NOW()", ["last_error", "updated_at"]),
+        ("sqlite", 'urls."updatedAt" = 1, `a``b`=2, [c d] = 3', ["updatedAt", "a`b", "c d"]),
+        ("mysql", "note = 'a, b = c; WHERE it''s', n = COALESCE(n, 0) + 1 -- why, x = 1", ["note", "n"]),
+        ("mysql", r"note = 'it\'s', /* visited = 1, */ n = 1", ["note", "n"]),
+        ("postgresql", "(a, b) = (SELECT a, b FROM t LIMIT 1), tags[1] = ARRAY[1, 2]", ["a", "b", "tags"]),
+        ("postgresql", "changed = a IS DISTINCT FROM b, from_host = $$;$$", ["changed", "from_host"]),
     ],
 )
-def test_the_assigned_columns_are_found(text, columns):
-    settings = load(given_as(urls_set=text)).settings
-    assert (settings.urls_set, settings.urls_set_columns) == (text, columns)
+def test_the_assigned_columns_are_found(family, text, columns):
+    assert set_columns(text, family) == columns
 
 
 @pytest.mark.parametrize(

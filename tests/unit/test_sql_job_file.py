@@ -344,3 +344,36 @@ def test_any_text_is_read_or_refused_in_plain_words(read, opening, scraps, famil
 def test_sqlglot_is_imported_only_when_a_file_is_read():
     code = "import sys, config.loading, jobs.catalog; sys.exit('sqlglot' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "statements"),
+    [
+        ("sqlite", "CREATE TABLE event (begin INT, schedule INT); SELECT 1", 2),
+        ("sqlite", "CREATE TRIGGER x AFTER UPDATE OF begin ON t BEGIN UPDATE t SET end = begin; END; SELECT 1", 2),
+        ("mysql", "BEGIN UPDATE t SET end = 1; UPDATE t SET begin = CASE WHEN a THEN begin ELSE end END; END", 2),
+    ],
+)
+def test_a_keyword_counts_only_in_its_place(read, family, text, statements):
+    assert len(read(HEAD + text, family).scripts[0].statements) == statements
+
+
+def test_mysqls_implicit_commits_are_known(read):
+    [script] = read(
+        f"{HEAD}BEGIN; DELETE FROM a; TRUNCATE b; ROLLBACK; SET autocommit=0; DELETE FROM c; ROLLBACK"
+    ).scripts
+    assert [each.text for each in script.statements if each.is_rolled_back] == ["DELETE FROM c"]
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "words"),
+    [
+        ("mysql", "LOAD DATA LOCAL INFILE 'a' INTO TABLE t", "keep this job as a crontab line"),
+        ("sqlite", "DELETE FROM t WHERE url REGEXP 'a'", "keep this job as a crontab line"),
+        ("mysql", "-- transaction: on\nSELECT 1; SELECT 2", "only PostgreSQL"),
+        ("postgresql", "-- transaction: on\nSELECT 1; VACUUM", "the VACUUM on line 4"),
+    ],
+)
+def test_what_we_cannot_match_is_refused(read, family, text, words):
+    with pytest.raises(SettingsError, match=words):
+        read(HEAD + text, family)

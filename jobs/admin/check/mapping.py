@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
+from config.fragments import set_columns
 from config.retry_rules import Rules
 from config.settings import UrlTableSettings
 from jobs.admin.check.catalogue import list_values, sample_values
@@ -82,7 +83,7 @@ def _statuses(urls: UrlTable, *, has_filter: bool, probes: bool) -> Iterator[Fin
 
 
 def _own_retry_columns(urls: UrlTable, settings: UrlTableSettings) -> Iterator[Finding]:
-    assigned = {name.casefold() for name in settings.urls_set_columns}
+    assigned = {name.casefold() for name in set_columns(settings.urls_set, urls.database.url.family)}
     names = [name for name in urls.table.info if _RETRY_COLUMN.fullmatch(name) and name.casefold() not in assigned]
     if names:
         yield Finding(

@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from config.errors import suggest
+from config.fragments import set_columns
 from config.settings import UrlTableSettings
 from jobs.db.dialect import Column, Condition, explain
 from jobs.db.key import KeyIndex
@@ -19,7 +20,7 @@ def release_write(table: Table, statuses: Statuses, key: KeyIndex | None, settin
     protected[statuses.column.name] = "the status, which the reset itself sets to RECRAWL_URLS_STATUS_PENDING"
     roles = {name.strip('`"').casefold(): role for name, role in protected.items()}
     known = {name.casefold() for name in table.info}
-    for name in settings.urls_set_columns:
+    for name in set_columns(settings.urls_set, table.database.url.family):
         if role := roles.get(name.casefold()):
             raise MappingError(f"RECRAWL_URLS_SET: it assigns `{name}`. That is {role}. Drop that assignment.")
         if name.casefold() not in known:
