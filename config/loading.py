@@ -56,6 +56,7 @@ def _cleaned(name: str, text: str) -> str:
 class Config:
     settings: Settings
     in_force: tuple[Setting, ...]
+    given: Mapping[str, Given] = field(repr=False)  # with the secrets
     settings_warnings: tuple[str, ...]
     env_file_remarks: tuple[str, ...]  # only `check` shows them
     reserved_names: tuple[str, ...]  # no job in a file may have one of these names
@@ -131,6 +132,7 @@ def load(
     config = Config(
         settings,
         in_force=tuple(describe(settings, given)),
+        given=given,
         settings_warnings=(*warnings, *doubts.without_effect(settings)),
         env_file_remarks=tuple(file.remarks),
         reserved_names=tuple(reserved_names),

@@ -47,7 +47,8 @@ class Command:
     script: str = field(repr=False)
     stdin: str = field(repr=False)
     variables: dict[str, str] = field(repr=False)
-    options: Options = field(default_factory=Options)
+    options: Options
+    is_named: bool  # by a comment
 
     @property
     def at_start(self) -> bool:
@@ -181,11 +182,13 @@ class _Reader:
             command = command.split(maxsplit=1)[1]
             yield f"`{user}` is read as a user column, and names the user that recrawl runs as. You can remove it."
         yield from _check_command(command)
+        is_named = name is not None
         if name is None:
             self._derived_names[stem := _derived_name(schedule, command)] += 1
             count = self._derived_names[stem]
             name = self._unused(stem if count == 1 else f"{stem}-{count}")
-        self.commands[name] = Command(name, number, schedule, *_split_stdin(command), self._variables, options)
+        script, stdin = _split_stdin(command)
+        self.commands[name] = Command(name, number, schedule, script, stdin, self._variables, options, is_named)
         _check_options(self.commands[name])
 
     def _unused(self, name: str) -> str:

@@ -7,12 +7,11 @@ from config.in_force import MASK
 from config.loading import FROM_AUTO, Config
 from config.settings import AUTO_RETRY, variable
 from jobs.assembly import Assembly
-from jobs.run.settings_drift import Difference, differences
+from jobs.run.settings_drift import Difference, describe, differences
 from jobs.state.daemons import DaemonRecord, live_daemons
 from jobs.state.migrate import REVISIONS, stored_revision
 
 REMEDY = "Give this command the daemon's settings, for example with --env-file. If you edited them, restart the daemon."
-_LONGEST_VALUE = 60
 # Text from the database must not choose which commands we start, or to which server we send the password.
 _NEVER_ACTED_ON = {variable("crontab"), variable("throttle_replica_url")}
 
@@ -48,15 +47,6 @@ def find_drift(config: Config, daemons: Sequence[DaemonRecord]) -> list[Drift]:
         if differing and all(differing != drift.differences for drift in found):
             found.append(Drift(daemon, differing))
     return found
-
-
-def describe(differing: Sequence[Difference], ours: str, theirs: str) -> list[str]:
-    """A phrase for each. `ours` and `theirs` are the words for the two places."""
-
-    def shown(text: str | None) -> str:
-        return "unset" if text is None else f"`{text[:_LONGEST_VALUE]}{'...' * (len(text) > _LONGEST_VALUE)}`"
-
-    return [f"{name} is {shown(our)} {ours} and {shown(their)} {theirs}" for name, our, their in differing]
 
 
 def variables_to_borrow(config: Config, daemon: DaemonRecord, *, only_unset: bool) -> Iterator[dict[str, str]]:

@@ -40,7 +40,7 @@ class CommandJob(Job):
     def __init__(self, command: Command, settings: Settings) -> None:
         self.name, self.schedule, self.options = command.name, command.schedule, command.options
         self.is_local, self.at_start = not command.needs_a_lease, command.at_start
-        self._line, self._shell, self._crontab = command.line, Shell(command, settings), settings.crontab
+        self.command, self._shell, self._crontab = command, Shell(command, settings), settings.crontab
 
     def run(self, ctx: RunContext) -> Report:
         """The command is the run's one step. That is stored as in doubt before it starts, so it never starts twice."""
@@ -101,10 +101,10 @@ class CommandJob(Job):
 
     def _run_as_a_step(self, ctx: RunContext, lock: int | None) -> Report:
         checkpoint, began = ctx.checkpoint, time.monotonic()
-        checkpoint.record(Progress(steps=[StepResult(line=self._line, status="in_doubt")]))
+        checkpoint.record(Progress(steps=[StepResult(line=self.command.line, status="in_doubt")]))
         report = self._try(partial(self._ending, ctx), lock, ctx.has_a_try_left)
         step = StepResult(
-            line=self._line,
+            line=self.command.line,
             status="failure" if report.failure else "success",
             duration_seconds=round(time.monotonic() - began, 3),
         )

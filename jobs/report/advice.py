@@ -1,10 +1,11 @@
 """What the operator could change. Each piece needs its evidence, and comes with the lines to paste."""
 
 import json
+import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from config.settings import Settings
 from config.wording import counted
@@ -14,48 +15,34 @@ from jobs.report.totals import Period
 
 _DEAD_AFTER = timedelta(weeks=2)
 _ENOUGH_URLS = 100  # to draw a conclusion from
-_TOO_MANY_ROUNDS = 24  # for a host's skipped URLs to get through its limit
+_TOO_MANY_RESETS = 24  # for a host's skipped URLs to get through its limit
 _MOST_HOSTS_NAMED = 5  # in one piece of advice
 
 
 def about_hosts(hosts: Sequence[HostRow], policy: Policy, settings: Settings, now: datetime) -> Iterator[Advice]:
-    """`hosts` has the worst first."""
-    dead, held_low = [], []
-    for host in hosts:
+    pauses, rules = [], []
+    for host in (host for host in hosts if re.fullmatch(r"[^.*][^*]*", host.host)):  # A junk link must be no pattern.
         limits, skipped = policy.limits_for(host.host, ""), counted(host.skipped, "skipped URL")
         cap = limits.max_per_host
-        if not (limits.release and host.skipped):
-            continue
-        if host.down_since and now - host.down_since >= _DEAD_AFTER:
-            dead.append(_Case(host.host, f"down for {(now - host.down_since).days} days, {skipped}", "release = false"))
-        elif cap and host.skipped > _TOO_MANY_ROUNDS * cap and _takes_all_it_gets(host, cap):
-            held_low.append(_Case(host.host, f"limited to {cap} at a time, {skipped}", f"max_per_host = {4 * cap}"))
-    if dead:
-        finding = (
-            "These hosts have been down for weeks, and are still tried in case they return. Check whether they are "
-            "gone or are blocking the crawler. To stop trying one until you delete its rule"
+        if limits.release and host.silent_since and now - host.silent_since >= _DEAD_AFTER:
+            evidence = f"silent for {(now - host.silent_since).days} days, {skipped}"
+            pauses.append(f"recrawl pause --host={shlex.quote(host.host)}  # {evidence}")
+        elif limits.release and cap and host.skipped > _TOO_MANY_RESETS * cap and _takes_all_it_gets(host, cap):
+            evidence = f"limited to {cap} at a time, {skipped}"
+            rules.append(f"[[rule]]  # {evidence}\nhost = {json.dumps(host.host)}\nmax_per_host = {4 * cap}")
+    if pauses:
+        yield Advice(
+            message="No row of these hosts has finished for weeks. Check whether they are gone, or are blocking the "
+            "crawler. To stop trying one:",
+            paste="\n".join(pauses[:_MOST_HOSTS_NAMED]),
         )
-        yield _with_rules(finding, dead, settings)
-    if held_low:
-        finding = "These hosts finish what they get, but your limit keeps their URLs waiting. If one can take more"
-        yield _with_rules(finding, held_low, settings)
-
-
-class _Case(NamedTuple):
-    host: str
-    evidence: str
-    remedy: str  # a line of a rule
-
-
-def _with_rules(finding: str, cases: Sequence[_Case], settings: Settings) -> Advice:
-    where = "in one TOML file, set RECRAWL_RETRY_RULES to its path, and restart the daemon"
-    if settings.retry_rules:
-        where = f"at the top of {settings.retry_rules}, and reload the daemon"
-    rules = (
-        f"[[rule]]  # {evidence}\nhost = {json.dumps(host)}\n{remedy}"
-        for host, evidence, remedy in cases[:_MOST_HOSTS_NAMED]
-    )
-    return Advice(message=f"{finding}, put its lines {where}.", paste="\n".join(rules))
+    if rules:
+        where = f"at the top of {settings.retry_rules or 'a TOML file that RECRAWL_RETRY_RULES names'}"
+        yield Advice(
+            message="These hosts finish what they get, but your limit keeps their URLs waiting. If one can take more, "
+            f"put its lines {where}, and restart the daemon.",
+            paste="\n".join(rules[:_MOST_HOSTS_NAMED]),
+        )
 
 
 def _takes_all_it_gets(host: HostRow, cap: int) -> bool:

@@ -14,9 +14,11 @@ from jobs.errors import MappingError
 from jobs.queue.ledger.days import HostDay, Outage
 from jobs.queue.ledger.host_states import HostStates
 from jobs.queue.ledger.open_releases import read_releases
+from jobs.queue.ledger.paused_hosts import read_paused_hosts
 from jobs.queue.policy.host import DAY, HostState
 from jobs.queue.releaser import Releaser
 from jobs.queue.reset import ResetJob
+from jobs.queue.tables.hosts import Host
 from jobs.report import advice
 from jobs.report.backlog import Backlog, read_backlog
 from jobs.report.rows import ErrorRow, HostRow, OutageRow, Review
@@ -41,9 +43,10 @@ def review(assembly: Assembly, rules: Rules, days: range, now: datetime) -> Revi
     days_before = range(days[0] - len(days), days[0])
     totals, backlog = Totals(state, range(days_before[0], days.stop)), _backlog(releaser)
     period, outcomes = totals.period(days), totals.hosts(days)
-    hosts = _worst_hosts(state, outcomes, backlog.by_host)
+    hosts = _hosts(state, outcomes, backlog.by_host)
     outages = outage_rows(state, _latest_outages(totals.outages(days), hosts[:_ROWS_SHOWN]))
     errors = backlog.by_error.most_common(_ROWS_SHOWN) if settings.has_errors else []
+    paused = read_paused_hosts(state, now, subdomains=settings.cooldown_subdomains)
     return Review(
         queue=settings.urls_table,
         tracks_retries=settings.tracks_retries,
@@ -54,7 +57,9 @@ def review(assembly: Assembly, rules: Rules, days: range, now: datetime) -> Revi
         advice=[
             *advice.about_the_crawler(period, _long_pending(state)),
             *advice.about_the_settings(period, releaser.policy),
-            *advice.about_hosts(hosts, releaser.policy, settings, now),
+            *advice.about_hosts(
+                [each for each in hosts if Host(each.host) not in paused], releaser.policy, settings, now
+            ),
         ],
         days=list(map(totals.row, days)),
         hosts=hosts[:_ROWS_SHOWN],
@@ -102,14 +107,9 @@ def _backlog(releaser: Releaser) -> Backlog:
     return read_backlog(urls)
 
 
-def _worst_hosts(state: State, outcomes: Mapping[str, HostDay], skipped: Counter[str]) -> list[HostRow]:
-    """By their skipped URLs, plus how many more releases failed than finished. On a tie, the busier goes first."""
-
-    def rank(name: str) -> tuple[int, int, str]:
-        finished, failed_again = outcomes.get(name, (0, 0))
-        return -skipped.get(name, 0) - max(0, failed_again - finished), -finished - failed_again, name
-
-    names = heapq.nsmallest(_HOSTS_WEIGHED, (skipped.keys() | outcomes.keys()) - {""}, key=rank)
+def _hosts(state: State, outcomes: Mapping[str, HostDay], skipped: Counter[str]) -> list[HostRow]:
+    """Those that have skipped URLs, in the order of `recrawl hosts`."""
+    names = heapq.nsmallest(_HOSTS_WEIGHED, skipped.keys() - {""}, key=lambda name: (-skipped[name], name))
     states = HostStates(state).read(names)
     return [_host_row(name, states[name], outcomes.get(name, HostDay()), skipped[name]) for name in names]
 

@@ -45,10 +45,10 @@ class Review:
     period: Period
     previous: Period
     skipped_now: int
-    skipped_on_down_hosts: int  # of the worst thousand
+    skipped_on_down_hosts: int  # of the first thousand
     advice: list[Advice]
     days: list[DayRow]
-    hosts: list[HostRow]  # the worst first
+    hosts: list[HostRow]  # those with the most skipped URLs first
     timeline: dict[str, list[HostDay]]  # for each of `hosts`, one for each of `days`
     outages: list[OutageRow]
     errors: list[ErrorRow]

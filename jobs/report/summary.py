@@ -14,9 +14,8 @@ TERMS = (
     "Finished means that the crawler is done with it, as it also is after a 404. "
     "An outcome counts on the day on which recrawl sees it."
 )
-RANKING = (
-    "They rank by their skipped URLs, plus how many more releases failed than finished. "
-    "`recrawl explain HOST` tells why a host's URLs wait, and `recrawl urls` does so for every skipped URL."
+SILENCES = (
+    "A host is silent from a failed release until one of its rows finishes. It may be down, or have only dead pages."
 )
 
 
@@ -34,38 +33,25 @@ def sentences(review: Review) -> Iterator[str]:
     if period.is_empty:
         yield "No reset has run in this period, so there is nothing to report yet."
         return
-    has_outcomes = review.tracks_retries or period.finished or period.failed_again
-    if has_outcomes:
-        finished = f"The crawler finished {counted(period.finished, 'URL')} that it had skipped before"
-        yield compared(finished, f"{previous.finished:,}")
+    yield compared(f"recrawl made {counted(period.released, 'release')}", f"{previous.released:,}")
+    if seen := period.finished + period.failed_again:
+        outcomes = f"{period.finished:,} finished and {period.failed_again:,} failed again"
+        yield compared(
+            f"Of the {seen:,} whose outcome it saw, {outcomes}", f"{previous.finished:,} and {previous.failed_again:,}"
+        )
     if period.median_seconds is not None:
         half, most = _duration(period.median_seconds), _duration(period.p90_seconds)
         before = f"{_duration(previous.median_seconds)} and {_duration(previous.p90_seconds)}"
-        sentence = f"Half of them were done within {half} of their first release, and 9 in 10 within {most}"
+        sentence = f"Half of the finished ones took up to {half} from their first release, and 9 in 10 up to {most}"
         yield compared(sentence, before if previous.finished else "none finished")
-    releases, before = f"recrawl made {counted(period.released, 'release')}", f"{previous.released:,}"
-    if has_outcomes:
-        releases += f", and {period.failed_again:,} failed again"
-        before += f" and {previous.failed_again:,}"
-    yield compared(releases, before)
     if period.skipped_first is not None:
-        yield _beside_cron(period)
-        yield compared(
-            f"At its daily peak, the backlog of skipped URLs {_movement(period)}", f"it {_movement(previous)}"
-        )
-    if review.skipped_on_down_hosts:
-        waiting = review.skipped_on_down_hosts
-        yield f"Of the {review.skipped_now:,} that are skipped now, {waiting:,} wait for hosts that are down."
-    if review.hosts and (worst := review.hosts[0]).skipped:
-        yield f"The worst host is {worst.host}, with {counted(worst.skipped, 'skipped URL')}."
+        backlog = f"At its daily peak, the backlog of skipped URLs {_movement(period)}"
+        yield compared(backlog, f"it {_movement(previous)}")
+    if review.hosts:
+        first = review.hosts[0]
+        yield f"Of the {review.skipped_now:,} that are skipped now, {first.host} has the most: {first.skipped:,}."
     if not review.tracks_retries:
         yield "To see what becomes of the releases, set RECRAWL_RETRY_TRACK=true, or RECRAWL_RETRY=auto."
-
-
-def _beside_cron(period: Period) -> str:
-    sentence = f"On this backlog, a nightly cron line would have made {counted(period.cron_releases, 'release')}"
-    spared = period.cron_releases - period.released
-    return f"{sentence}, so the crawler was spared {spared:,}." if spared > 0 else f"{sentence}."
 
 
 def _movement(period: Period) -> str:

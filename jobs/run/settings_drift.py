@@ -11,6 +11,11 @@ from jobs.state.daemons import DaemonRecord
 PublicSettings = Mapping[str, str]
 THE_DAEMONS = "the daemons"  # as the subject of a conflict, beside the jobs' names, which have no spaces
 
+CONFLICT_REMEDY = (
+    "Daemons on one table act as replicas, so each gets only some of the runs. Give them the same settings and "
+    "the same SQL jobs. To treat some hosts or errors differently, write a rule in RECRAWL_RETRY_RULES."
+)
+_LONGEST_VALUE = 60
 # These decide which rows a command reads or changes, and when. The others only say how to get there, or how to log.
 _MATTER = ("URLS_", "RESET_", "RETRY", "COOLDOWN_", "THROTTLE_", "TIMEZONE", "SQL_JOBS", "CRONTAB", "HISTORY_LIMIT")
 # Both processes use the same queue, so this one can differ only in its spelling.
@@ -45,18 +50,21 @@ def conflicts(ours: PublicSettings, theirs: PublicSettings) -> list[Difference]:
     return found
 
 
-CONFLICT_REMEDY = (
-    "Daemons on one table act as replicas, so each gets only some of the runs. Give them the same settings and "
-    "the same SQL jobs. For a second rule on the table, write an SQL job with a name of its own."
-)
-
-
 def find_conflict(daemons: Sequence[DaemonRecord]) -> str | None:
     """The cause and the remedy, if two of the live daemons are in conflict."""
     for one, other in combinations(daemons, 2):
-        if names := ", ".join(each.variable for each in conflicts(one.settings, other.settings)):
-            return f"{one.instance} and {other.instance} differ in {names}. {CONFLICT_REMEDY}"
+        if how := describe(conflicts(one.settings, other.settings), f"on {one.instance}", f"on {other.instance}"):
+            return f"{'; '.join(how)}. {CONFLICT_REMEDY}"
     return None
+
+
+def describe(differing: Sequence[Difference], ours: str, theirs: str) -> list[str]:
+    """A phrase for each. `ours` and `theirs` are the words for the two places."""
+
+    def shown(text: str | None) -> str:
+        return "unset" if text is None else f"`{text[:_LONGEST_VALUE]}{'...' * (len(text) > _LONGEST_VALUE)}`"
+
+    return [f"{name} is {shown(our)} {ours} and {shown(their)} {theirs}" for name, our, their in differing]
 
 
 def _matters(name: str, ours: PublicSettings, theirs: PublicSettings) -> bool:

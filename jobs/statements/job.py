@@ -55,6 +55,11 @@ class SqlJob(Job):
             yield Finding("warning", self.name, f"A run would be left out now. {danger}")
         elif self._urls_to_spare(planner):
             yield Finding("ok", self.name, "It only deletes, so a run is left out if it could delete a skipped URL.")
+        if (held := self._find_held(planner.footprint)) and planner.writes_like(held):
+            advice = "To give some hosts or errors other waits, write a rule in RECRAWL_RETRY_RULES instead."
+            yield Finding(
+                "warning", self.name, f"It sets URLs' statuses, and obeys no rule, pause or cooldown. {advice}"
+            )
         if unplanned:
             yield Finding("warning", self.name, self._could_not_plan(unplanned))
         if names := ", ".join(f"`{name}`" for name in planner.unknown_tables):

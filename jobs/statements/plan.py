@@ -26,7 +26,7 @@ from jobs.position import START, Position
 from jobs.statements import effects, vetting
 from jobs.statements.batchable import Batched, choose_way
 from jobs.statements.text import Parts, Whole, judge
-from jobs.sweep.change import Change
+from jobs.sweep.change import Change, Update
 
 _IN_A_SCRIPT = Whole(
     "the job has several statements",
@@ -86,6 +86,15 @@ class Planner:
                 continue
             return f"{where} has no condition that recrawl can try on `{held.table.name}`"
         return None
+
+    def writes_like(self, release: Change) -> bool:
+        """Whether a statement assigns the column that a release does."""
+        assert isinstance(release.write, Update)
+        ours = {(release.table.name.casefold(), column.casefold()) for column in release.write.values}
+        updates = (form for form in self._forms if isinstance(form, Parts))
+        return any(
+            (each.table.casefold(), name.casefold()) in ours for each in updates for name in each.assigned_columns
+        )
 
     def vet(self) -> list[Statement]:
         """Raise what the server objects to. Returns the statements that it could not plan. Nothing is executed."""

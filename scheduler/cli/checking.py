@@ -9,9 +9,12 @@ from config.settings import Settings
 from config.times import parse_instant, utc_now
 from config.wording import counted
 from jobs.admin.check import report
+from jobs.admin.check.catalogue import list_values
 from jobs.admin.check.guess import Guess
+from jobs.admin.cron_lines import program_of
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
+from jobs.commands.job import CommandJob
 from jobs.result import Finding
 from jobs.run.job import Job
 from scheduler.cli.session import Session, error_json
@@ -57,10 +60,12 @@ def _schedule_finding(job: Job, jobs: Sequence[Job], times: Times) -> Finding:
     text = f"{job.name}: {job.schedule.text}"
     if moment := job.schedule.next_after(times.now):
         text += f" ({job.schedule.zone}), next {times.in_sentence(moment)}"
-    return Finding("ok", "schedule", "; ".join([text, *_options_and_followers(job, jobs)]))
+    return Finding("ok", "schedule", "; ".join([text, *_details(job, jobs)]))
 
 
-def _options_and_followers(job: Job, jobs: Sequence[Job]) -> Iterator[str]:
+def _details(job: Job, jobs: Sequence[Job]) -> Iterator[str]:
+    if isinstance(job, CommandJob):
+        yield f"line {job.command.line} runs {program_of(job.command)}"
     yield from (f"{name}: {value}" for name, value in job.options.as_written().items())
     if followers := [other.name for other in jobs if other.schedule.after == job.name]:
         yield f"followed by {', '.join(followers)}"
@@ -81,7 +86,7 @@ def _check_text(findings: Sequence[Finding], guess: Guess | None) -> Iterator[Bl
 
 
 def _guess_text(guess: Guess) -> Iterator[Block]:
-    holds = f"holds {guess.values_seen}" if guess.values_seen else "is empty"
+    holds = f"holds {list_values(guess.counts)}" if guess.counts else "is empty"
     yield ""
     yield f"`{guess.table}` looks like the URL table. Its column `{guess.status_column}` {holds}."
     yield "These settings would probably be right. Compare them with the crawler's code."
@@ -127,7 +132,7 @@ def schedule(session: Session, start: str | None, count: int) -> None:
     def text() -> Iterator[Block]:
         for job in jobs:
             zone = "" if job.schedule.after else f" ({job.schedule.zone})"
-            yield "; ".join([f"{job.name}: {job.schedule.text}{zone}", *_options_and_followers(job, jobs)])
+            yield "; ".join([f"{job.name}: {job.schedule.text}{zone}", *_details(job, jobs)])
             for time in coming[job.name]:
                 exact = f"  {time.astimezone(session.zone):%a} {session.time(time)}"
                 yield joined("  ", exact, styled(relative(time, now), FAINT) if has_screen() else None)

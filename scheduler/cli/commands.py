@@ -29,8 +29,8 @@ _csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV with
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=examples(
         "export RECRAWL_DATABASE_URL=mysql://USER:PASSWORD@HOST/NAME",
+        "recrawl init",
         "recrawl check",
-        "recrawl run reset --dry-run",
         "recrawl serve --env-file /etc/recrawl/recrawl.env",
     ),
 )
@@ -114,6 +114,20 @@ def resume(session: Session, job: str | None, hosts: Sequence["Host"]) -> None:
 
 
 # Setting up
+
+
+@recrawl.command(epilog=examples("recrawl init", "recrawl init --crontab old-crontab --dir /etc/recrawl"))
+@click.option("--crontab", type=click.Path(path_type=Path), metavar="FILE", help="[default: what `crontab -l` prints]")
+@click.option("--dir", "folder", type=click.Path(path_type=Path), metavar="DIR", help="[default: ~/.config/recrawl]")
+@reporting
+def init(session: Session, crontab: Path | None, folder: Path | None) -> None:
+    """Write the files that take over from a crontab.
+
+    It changes nothing in the database or in cron, and overwrites no file.
+    """
+    from scheduler.cli import init
+
+    init.init(session, crontab, folder or Path(click.get_app_dir("recrawl")))
 
 
 @recrawl.command(epilog=examples("recrawl check", "recrawl check --env-file /etc/recrawl/recrawl.env"))

@@ -9,7 +9,7 @@ import structlog
 
 from config.errors import SettingsError
 from config.loading import Config
-from jobs.admin.drift import REMEDY, Drift, can_see_daemons, describe, find_drift, read_daemons, variables_to_borrow
+from jobs.admin.drift import REMEDY, Drift, can_see_daemons, find_drift, read_daemons, variables_to_borrow
 from jobs.admin.forecast import Forecast
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
@@ -17,6 +17,7 @@ from jobs.errors import Denied, StateError
 from jobs.queue.releaser import Releaser
 from jobs.queue.tables.hosts import Host
 from jobs.run.job import Job
+from jobs.run.settings_drift import describe
 from jobs.state.daemons import DaemonRecord
 from scheduler.cli.session import Session
 

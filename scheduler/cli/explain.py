@@ -135,5 +135,5 @@ def _story(story: HostStory, times: Times) -> Iterator[Block]:
         rows: list[list[Cell]] = [[str(day.day), day.finished, day.failed_again] for day in story.days]
         yield from section(f"The last {DAYS_TOLD} days (UTC)", Table(["DAY", "FINISHED", "FAILED AGAIN"], rows))
     if story.outages:
-        yield from section("Outages", *outage_blocks(story.outages, times))
+        yield from section("Times in which no row finished", *outage_blocks(story.outages, times))
     yield from error_blocks(story.errors)

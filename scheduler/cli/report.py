@@ -56,11 +56,9 @@ def _text(found: Review, times: Times) -> Iterator[Block]:
             [each.host, each.skipped, each.finished, each.failed_again, summary.STATE_WORDS[each.state]]
             for each in found.hosts
         ]
-        yield from section("Hosts, the worst first", _table(found, header, hosts), styled(summary.RANKING, FAINT))
+        yield from section("Hosts with the most skipped URLs", _table(found, header, hosts))
     if found.outages:
-        counts = f"{found.period.outages_began} began, and {found.period.outages_ended} ended."
-        counts += " Here is the last one of each host above, newest first."
-        yield from section("Outages", counts, *outage_blocks(found.outages, times))
+        yield from section("Their last silences", styled(summary.SILENCES, FAINT), *outage_blocks(found.outages, times))
     yield from error_blocks(found.errors)
     if found.jobs:
         jobs: list[list[Cell]] = [[job.job, job.runs, job.failures, job.rows] for job in found.jobs]
@@ -79,7 +77,7 @@ def outage_blocks(outages: Sequence[OutageRow], times: Times) -> list[Block]:
         [
             each.host,
             times.cell(each.began_at, separator="  "),
-            format_duration(each.ended_at - each.began_at) if each.ended_at else "still down",
+            format_duration(each.ended_at - each.began_at) if each.ended_at else "until now",
         ]
         for each in outages
     ]

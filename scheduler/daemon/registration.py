@@ -11,7 +11,7 @@ import structlog
 from config.errors import RecrawlError
 from config.times import utc_now
 from jobs.errors import Contention
-from jobs.run.settings_drift import CONFLICT_REMEDY, conflicts
+from jobs.run.settings_drift import CONFLICT_REMEDY, conflicts, describe
 from jobs.state.daemons import DaemonRecord, record_alive, record_stopped
 from jobs.state.leases import instance_name
 from jobs.state.store import StateStore
@@ -73,18 +73,12 @@ class Registration:
                 state.database.write(lambda conn: record_stopped(state, conn))
 
     def compare_with(self, daemons: Sequence[DaemonRecord]) -> None:
-        ours = self._job_list.config.public_settings()
-        others = [each for each in daemons if each.instance != instance_name()]
-        found = {daemon.instance: conflicts(ours, daemon.settings) for daemon in others}
-        for instance, differences in found.items():
-            if differences and instance not in self._in_conflict_with:
-                causes = (
-                    f"{each.variable} is {_shown(each.ours)} here and {_shown(each.theirs)} there."
-                    for each in differences
-                )
-                log.error("settings conflict", other=instance, error=" ".join([*causes, CONFLICT_REMEDY]))
-        self._in_conflict_with = {instance for instance, differences in found.items() if differences}
-
-
-def _shown(value: str | None) -> str:
-    return "unset" if value is None else f"`{value}`"
+        ours, others = (
+            self._job_list.config.public_settings(),
+            [each for each in daemons if each.instance != instance_name()],
+        )
+        found = {daemon.instance: how for daemon in others if (how := conflicts(ours, daemon.settings))}
+        for instance in found.keys() - self._in_conflict_with:
+            how_they_differ = "; ".join(describe(found[instance], "here", "there"))
+            log.error("settings conflict", other=instance, error=f"{how_they_differ}. {CONFLICT_REMEDY}")
+        self._in_conflict_with = set(found)

@@ -31,7 +31,8 @@ def render(review: Review) -> str:
         title=summary.title(review),
         sentences=summary.sentences(review),
         terms=summary.TERMS,
-        ranking=summary.RANKING.replace("`", ""),
+        silences=summary.SILENCES,
+        state_words=summary.STATE_WORDS,
         backlog_chart=_chart(review, {"backlog": [day.skipped for day in days]}),
         releases_chart=_chart(review, releases),
     )

@@ -40,9 +40,7 @@ def test_a_row_that_breaks_a_unique_index_is_left_and_named(crawl, policy):
     assert "key 300" in message and ("one_of_each" in message or "UNIQUE" in message) and report["rows_locked"] == 0
     assert crawl.sql("SELECT id FROM urls WHERE visited = -1") == [(300,)] and crawl.history()[0]["rows_failed"] == 1
     if policy:
-        assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_failed_urls WHERE attempts > 0 GROUP BY attempts") == [
-            (1, 9999)
-        ]
+        assert crawl.open_releases() == [key for key in range(1, 10_001) if key != 300]
 
 
 def test_rows_that_a_trigger_refuses_are_tried_again_until_it_lets_them_through(crawl):

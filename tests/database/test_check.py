@@ -8,8 +8,9 @@ import pytest
 
 from config.jobfiles.crontab import parse_crontab
 from config.settings import Settings
+from config.times import EPOCH
 from jobs.admin.check import crontab
-from tests.conftest import first_install, only
+from tests.conftest import every_database, first_install, only
 
 pytestmark = first_install
 
@@ -117,7 +118,9 @@ def test_rows_in_progress_are_no_reason_to_doubt_the_statuses(crawl):
     ],
 )
 def test_only_a_line_like_the_reset_is_taken_for_it(line, is_the_reset):
-    found = crontab.findings(Settings(timezone="UTC"), parse_crontab(f"0 5 * * * {line}\n", UTC, Path("crontab")))
+    found = crontab.findings(
+        Settings(timezone="UTC"), parse_crontab(f"0 5 * * * {line}\n", UTC, Path("crontab")), EPOCH
+    )
     assert [finding.level for finding in found] == ["warning"] * is_the_reset
 
 
@@ -192,3 +195,65 @@ def test_urls_without_hosts_and_the_crawlers_own_retry_columns_are_pointed_out(c
     queue_with(crawl, "0 1 -1", table="urls", columns=", attempts INT, next_fetch_at INT")
     out = crawl.cli("check", urls_status_column="status", retry="auto", urls_set="attempts = 0").out
     assert "3 of the first 3 URLs have no readable host" in out and "has `next_fetch_at`. If the crawler" in out
+
+
+def messages(crawl, code=0, **settings):
+    return "\n".join(each["message"] for each in crawl.report("check", code=code, **settings)["findings"])
+
+
+def settings_in(text):
+    """The settings in a message, as a shell would read them."""
+    pairs = (word.split("=", 1) for word in shlex.split(text[text.index("RECRAWL_") :].partition("\n")[0]))
+    return {name.removeprefix("RECRAWL_").lower(): value for name, value in pairs}
+
+
+def test_a_crawlers_own_counter_gets_a_setting_to_paste(crawl):
+    crawl.sql(f"CREATE TABLE urls (id {crawl.auto_key}, visited INT, try_count INT)")
+    crawl.sql("INSERT INTO urls (visited, try_count) VALUES (-1, 3)")
+    crawl.run(**settings_in(messages(crawl).partition("has `try_count`")[2]))
+    assert crawl.sql("SELECT visited, try_count FROM urls") == [(0, 0)]
+
+
+@every_database
+def test_statuses_in_a_constraint_and_a_url_behind_a_key_are_suggested(crawl):
+    crawl.sql(
+        "CREATE TABLE url_strings (id INTEGER PRIMARY KEY, url VARCHAR(99))",
+        "CREATE TABLE queued (id INTEGER PRIMARY KEY, url_id INT, status VARCHAR(9), "
+        "FOREIGN KEY (url_id) REFERENCES url_strings (id), CHECK (status IN ('todo', 'done', 'retry')))",
+        "INSERT INTO url_strings VALUES (1, 'https://a.example/')",
+    )
+    suggested = crawl.report("check", code=2)["suggested_settings"]
+    crawl.settings |= {name.removeprefix("RECRAWL_").lower(): value for name, value in suggested.items()}
+    crawl.sql("INSERT INTO queued VALUES (1, 1, 'retry')")
+    assert crawl.report("run", "reset", "--host", "a.example")["rows_affected"] == 1
+
+
+@only("mysql")
+def test_statuses_in_a_columns_comment_are_suggested(crawl):
+    crawl.sql("CREATE TABLE tasks (id INT KEY, url TEXT, state INT COMMENT '1: waiting, 2: done, 5: retry later')")
+    suggested = crawl.report("check", code=2)["suggested_settings"]
+    assert [suggested[f"RECRAWL_URLS_STATUS_{kind}"] for kind in ("PENDING", "VISITED", "SKIPPED")] == ["1", "2", "5"]
+
+
+def test_a_cooldown_table_of_another_name_works_as_suggested_and_odd_times_are_told(crawl):
+    kind = "TIMESTAMP" if crawl.kind == "postgres" else "DATETIME"
+    crawl.create([("https://b.example/", -1)]).sql(
+        f"CREATE TABLE bans (host VARCHAR(99) PRIMARY KEY, banned_until {kind})",
+        "INSERT INTO bans VALUES ('a.example', NULL), ('b.example', '9999-12-31 00:00:00')",
+    )
+    text = messages(crawl, **settings_in(messages(crawl).partition("To use it")[2]))
+    assert "The time is NULL in 1 row" in text
+    assert "b.example never ends" in text
+
+
+@only("sqlite")
+def test_jobs_that_go_badly_with_the_rules_are_named(crawl, tmp_path):
+    (tmp_path / "crontab").write_text("0 6 * * * cd /srv && node crawler.js --token=s3cret")
+    (tmp_path / "jobs.sql").write_text(
+        "-- name: again\n-- schedule: @daily\nUPDATE urls SET visited = 0 WHERE visited = -1"
+    )
+    text = messages(crawl.create([-1]), retry="auto", crontab=tmp_path / "crontab", sql_jobs=tmp_path / "jobs.sql")
+    assert "give it the schedule `@after reset`" in text
+    assert "obeys no rule, pause or cooldown" in text
+    assert "line 1 runs crawler.js" in text
+    assert "s3cret" not in text

@@ -92,7 +92,7 @@ def test_the_state_can_live_in_another_schema(crawl):
     assert crawl.create([-1]).report("check")["ok"] and crawl.history() == []
     assert crawl.report("run", "reset", retry_backoff="1d")["rows_affected"] == 1
     assert crawl.tables() == ["urls"] and len(crawl.history()) == 1
-    assert crawl.value(f"SELECT queue FROM {schema}.recrawl_failed_urls").endswith(".urls")
+    assert crawl.value(f"SELECT queue FROM {schema}.recrawl_releases").endswith(".urls")
 
 
 @every_database

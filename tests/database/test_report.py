@@ -1,14 +1,16 @@
 """The report's totals and advice, and a host's story."""
 
-import statistics
+import shlex
 from collections import Counter
 from datetime import timedelta
 from functools import partial
+from math import ceil
 
 import pytest
 
 from benchmarks import simulation, worlds
 from benchmarks.simulation import AUTO
+from config.times import format_duration
 from jobs.admin.host_story import host_story
 from jobs.queue.ledger.days import HOSTS_A_DAY, Day, HostDay, Outage, add_to_day, read_days
 from jobs.report import summary
@@ -47,15 +49,27 @@ class CountingQueue(RealQueue):
 
 @only("sqlite")
 @pytest.mark.slow
-def test_the_counts_equal_those_of_a_simulated_crawl_though_history_keeps_one_run(crawl):
-    world = worlds.draw(2, worlds.SKIPS_A_COOLING_HOST._replace(hosts=10, runs="hourly"), days=4, size=600)
+@pytest.mark.parametrize(("seed", "traits"), [(2, worlds.SKIPS_A_COOLING_HOST._replace(hosts=10)), (1022, None)])
+def test_each_sentence_is_true_of_a_simulated_crawl_though_history_keeps_one_run(crawl, seed, traits):
+    """In the second world, pages come later than under cron."""
+    world = worlds.draw(seed, traits, days=3, size=600)
     with crawl.create([]).queue(**AUTO, history_limit=1) as assembly:
         simulation.simulate(world, queue := CountingQueue(crawl, assembly))
-        period = report_at(assembly, 4 * DAY - 1, days=4).period
-    counts = queue.counts
-    assert (period.released, period.failed_again) == (counts.pop("released"), counts.pop("failed_again"))
-    assert period.finished == len(queue.delays) > 10 and period.failed_again > 10
-    assert (period.median_seconds, period.cron_releases) == (statistics.median_low(queue.delays), counts.total())
+        found = report_at(assembly, 3 * DAY - 1, days=3)
+    released, failed, delays = queue.counts.pop("released"), queue.counts.pop("failed_again"), sorted(queue.delays)
+    peaks = [count for _, count in sorted(queue.counts.items())]
+    skipped = Counter(url.split("/")[2] for (url,) in crawl.sql("SELECT url FROM urls WHERE visited = -1"))
+    host = min(skipped, key=lambda name: (-skipped[name], name))
+    half, most = (format_duration(timedelta(seconds=delays[ceil(len(delays) * share) - 1])) for share in (0.5, 0.9))
+    assert list(summary.sentences(found)) == [
+        f"recrawl made {released:,} releases.",
+        f"Of the {len(delays) + failed:,} whose outcome it saw, {len(delays):,} finished and {failed:,} failed again.",
+        f"Half of the finished ones took up to {half} from their first release, and 9 in 10 up to {most}.",
+        f"At its daily peak, the backlog of skipped URLs {'grew' if peaks[-1] > peaks[0] else 'fell'} "
+        f"from {peaks[0]:,} to {peaks[-1]:,}.",
+        f"Of the {skipped.total():,} that are skipped now, {host} has the most: {skipped[host]:,}.",
+    ]
+    assert {each.host for each in found.hosts} <= set(skipped)
     assert crawl.value("SELECT COUNT(*) FROM recrawl_runs") == 1
 
 
@@ -67,29 +81,28 @@ def test_an_outage_is_told_from_its_first_release_to_its_end_beside_the_period_b
         assert (story.state, story.down_since, story.skipped, story.held["backoff"]) == ("down", at(0), 1, 1)
         assert [(day.finished, day.failed_again) for day in story.days] == [(0, 2)]
         assert list(play.hours([40, 41], UP)) == [40]
-        found = report_at(play.queue, 42, days=1)
+        found, outages = report_at(play.queue, 42, days=1), host_story(play.forecast(at(42)), "a.example").outages
     assert (found.period.released, found.period.finished, found.period.median_seconds) == (1, 1, 41 * 3600)
     assert (found.previous.released, found.previous.failed_again, found.previous.outages_began) == (2, 2, 1)
-    assert [(each.host, each.began_at, each.ended_at) for each in found.outages] == [("a.example", at(0), at(41))]
+    assert found.hosts == found.outages == []  # It has nothing waiting.
+    assert [(each.began_at, each.ended_at) for each in outages] == [(at(0), at(41))]
     assert [(job.job, job.runs, job.failures, job.rows) for job in found.jobs] == [("reset", 2, 0, 1)]
-    assert list(summary.sentences(found))[:4] == [
-        "The crawler finished 1 URL that it had skipped before (the period before: 0).",
-        "Half of them were done within 1d 17h of their first release, and 9 in 10 within 1d 17h "
-        "(the period before: none finished).",
-        "recrawl made 1 release, and 0 failed again (the period before: 2 and 2).",
-        "On this backlog, a nightly cron line would have made 1 release.",
+    assert list(summary.sentences(found))[:2] == [
+        "recrawl made 1 release (the period before: 2).",
+        "Of the 1 whose outcome it saw, 1 finished and 0 failed again (the period before: 0 and 2).",
     ]
 
 
 @only("sqlite")
-def test_a_dead_host_gets_a_rule_to_paste_and_that_ends_the_advice(crawl, tmp_path):
-    with playing(crawl, pages("dead.example", 3) + pages("gone.example", 1), **AUTO) as play:
+def test_a_dead_host_gets_a_command_to_paste_and_that_ends_the_advice(crawl):
+    with playing(crawl, pages("dead.example", 3) + pages("o'dd.example", 1) + pages("*", 1), **AUTO) as play:
         play.hours([0, 1], DOWN)
         assert report_at(play.queue, 13 * DAY, days=30).advice == []
         [advice] = report_at(play.queue, 15 * DAY, days=30).advice
-    (tmp_path / "rules.toml").write_text(advice.paste)
-    with crawl.queue(retry_rules=tmp_path / "rules.toml") as queue:
-        assert advice.paste.count("down for 15 days") == 2 and report_at(queue, 15 * DAY, days=30).advice == []
+        assert advice.paste.count("silent for 15 days") == 2
+        for line in advice.paste.splitlines():
+            crawl.cli(*shlex.split(line, comments=True)[1:])
+        assert report_at(play.queue, 15 * DAY, days=30).advice == []
 
 
 @only("sqlite")

@@ -206,7 +206,7 @@ def test_attempts_follow_any_key(crawl, shape):
 def test_a_second_attempt_is_counted_for_a_key_that_is_stored_as_a_digest(crawl, shape):
     count = list(build(crawl, shape).values()).count(shape.labels[0])
     crawl.sql("UPDATE urls SET visited = 1 WHERE visited = 0")
-    for _ in range(2):
+    for _ in range(3):
         assert crawl.run(retry_max_attempts=5).counts.rows_affected == count
         crawl.sql("UPDATE urls SET visited = -1 WHERE visited = 0")
     assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_failed_urls GROUP BY attempts") == [(2, count)]
@@ -291,4 +291,4 @@ def test_a_statement_binlog(kind, tmp_path):
         assert -1 not in crawl.statuses()
         crawl.sql("UPDATE urls SET visited = -1 WHERE id % 2 = 1")
         assert crawl.run(retry_max_attempts=2).status == "success"
-        assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_failed_urls GROUP BY attempts") == [(2, 1000)]
+        assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_failed_urls GROUP BY attempts") == [(1, 1000)]

@@ -141,7 +141,7 @@ def test_check_and_schedule_show_options_and_what_follows_what(crawl, crontab):
     crontab("# name: crawl", "# timeout: 90m", "# retries: 2", "@after reset true")
     for command in ("check", "schedule"):
         out = crawl.cli(command).out
-        assert "followed by crawl" in out and "crawl: @after reset; timeout: 1h30m; retries: 2" in out
+        assert "followed by crawl" in out and "crawl: @after reset; line 5 runs true; timeout: 1h30m; retries: 2" in out
     assert crawl.report("schedule")["after"] == {"crawl": "reset"}
 
 
@@ -193,7 +193,7 @@ def test_ending_a_command_ends_its_whole_session(crawl, crontab, tmp_path, endin
         "# name: crawl", "# timeout: 1s" * (ending == "timeout"), f"@reboot cd . && timeout 3h {stubborn} >> log 2>&1"
     )
     daemon = crawl.start("serve", stop_timeout="1s")
-    [pid] = wait_for(lambda: pids_in(tmp_path / "pid"))
+    [pid] = pids_in(tmp_path / "pid", 1)
     if ending == "stop":
         daemon.signal(signal.SIGTERM)
     daemon.wait_log("run finished .*job=crawl")
@@ -204,7 +204,7 @@ def test_ending_a_command_ends_its_whole_session(crawl, crontab, tmp_path, endin
 def test_a_line_that_is_running_shuts_out_a_run_by_hand_whatever_the_temporary_folder(crawl, crontab, tmp_path):
     crontab("# name: long", "@reboot echo $$ > pid; sleep 60")
     crawl.start("serve", stop_timeout="1s")
-    wait_for(lambda: pids_in(tmp_path / "pid"))
+    pids_in(tmp_path / "pid", 1)
     (tmp_path / "empty").mkdir()
     crawl.cli("run", "long", code=75, TMPDIR=str(tmp_path / "empty"))
 
@@ -227,6 +227,7 @@ def test_pythons_own_locale_does_not_reach_a_command(crawl, crontab):
     ("lines", "code", "words"),
     [
         (["# name: first", "@daily true", "@after reset first echo"], 2, "`@after` takes one job"),
+        (["MAILTO=ops", "@daily true"], 0, "RECRAWL_NOTIFY_URL: set it"),
         (["@daily -n true"], 2, "cronie's `-n`"),
         (["# retry-delay: 5m", "@daily true"], 0, "retry-wait"),
         (["# retry-wait: 5m", "@daily true"], 2, "Add `# retries: 3`"),

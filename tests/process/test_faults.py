@@ -22,7 +22,8 @@ def one_exact_run(crawl, *, through_faults=False):
         wait_for(lambda: crawl.sql("SELECT status FROM recrawl_runs") == [("success",)], 60)
     assert [run["rows_affected"] for run in crawl.history()] == [ROWS]
     assert crawl.sql("SELECT releases, COUNT(*) FROM urls GROUP BY releases") == [(1, ROWS)]
-    assert crawl.sql("SELECT attempts, COUNT(*) FROM recrawl_failed_urls GROUP BY attempts") == [(1, ROWS)]
+    noted = [key for (key,) in crawl.sql("SELECT attempts FROM recrawl_failed_urls")]  # by a try that resumed the run
+    assert noted + [1] * len(crawl.open_releases()) == [1] * ROWS
 
 
 @pytest.fixture

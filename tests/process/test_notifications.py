@@ -332,7 +332,7 @@ def test_what_cron_would_have_mailed_is_sent_once_a_day(crawl, mail, clock, tmp_
         wait_for(lambda: daemon.runs(job="backup") > 3 and mail.titles)  # noqa: B023
         assert daemon.stop() == 0
     assert mail.titles == ["recrawl (urls): job backup has printed something"]
-    assert "Unknown database, as ***" in mail.messages[0].get_body(["plain"]).get_content()
+    assert "Unknown database, as ***" in mail.mails[0].get_body(["plain"]).get_content()
 
     clock.advance(days=1)
     crawl.start("serve")

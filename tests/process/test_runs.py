@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import pytest
 
+from config.times import retry_delay
 from jobs.run.listener import Listener
 from jobs.run.stop import Stop
-from jobs.state.checkpoint import retry_delay
 from tests.conftest import every_database, first_install, only
 from tests.support.crawl import RARELY, fail_again
 from tests.support.servers import wait_for

@@ -220,12 +220,12 @@ def test_on_a_terminal_a_run_asks_before_it_overrides_the_daemon(crawl):
         assert "[y/N]" not in on_a_screen(crawl, "run", "reset", flag).raw
 
 
-def test_hosts_gives_the_next_probe_of_a_silent_host(crawl):
+def test_hosts_says_since_when_a_host_is_silent(crawl):
     crawl.create([(f"https://a.example/{n}", -1) for n in range(3)])
     crawl.settings |= {"retry_probe": "4h", "reset_schedule": "@hourly"}
     crawl.run()
     crawl.sql("UPDATE urls SET visited = -1")
-    assert "The next probe is at" in on_a_screen(crawl, "hosts").raw
+    assert "No row has finished since" in on_a_screen(crawl, "hosts").raw
 
 
 def test_escape_sequences_stay_text_in_a_piped_csv(crawl):

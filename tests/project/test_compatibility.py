@@ -33,7 +33,7 @@ VARYING_BETWEEN_COPIES = {
     "released_at",
     "median_seconds",
     "p90_seconds",
-    "host_state",  # The release took `run reset --host` for an answer of the host's.
+    "revived",  # Only a URL whose retry has failed now has anything to forget.
 }
 
 
@@ -429,8 +429,9 @@ def test_every_command_and_flag_is_still_there(interface):
 
 
 def test_the_same_commands_give_the_same_json_and_exit_status(copies):
+    """Without probing, whose rules have changed."""
     for code, command in SESSION:
-        was, now = (crawl.report(*command.split(), code=code) for crawl in copies)
+        was, now = (crawl.report(*command.split(), code=code, retry_probe=None) for crawl in copies)
         assert_kept(was, now, VARYING | VARYING_BETWEEN_COPIES, command)
     for query in ("SELECT * FROM pages ORDER BY id", "SELECT site, since IS NULL, active FROM limits ORDER BY site"):
         assert copies[0].sql(query) == copies[1].sql(query)

@@ -56,10 +56,9 @@ def test_every_command_is_listed():
     assert [name for name in recrawl.commands if f"`{name}" not in page("commands")] == []
 
 
-def test_the_page_on_retries_says_what_auto_sets():
-    assert all(
-        f"| `{variable(name)}` | `{text}` |" in page("cooldowns-and-retries") for name, text in AUTO_RETRY.items()
-    )
+def test_the_settings_page_says_what_auto_sets():
+    [row] = re.findall(r"(?m)^\| `RECRAWL_RETRY` .*", page("configuration"))
+    assert [text for text in AUTO_RETRY.values() if f"`{text}`" not in row] == []
     assert (ROOT / "deploy" / "recommended.env").read_text().endswith("\nRECRAWL_RETRY=auto\n")
 
 
@@ -105,3 +104,7 @@ def test_the_readmes_figures_are_those_of_the_pages_that_it_links_to():
     for claim in claims:
         sources = " ".join(map(page, re.findall(r"\]\(docs/([\w-]+)\.md", claim)))
         assert numbers(claim) <= numbers(sources), claim
+
+
+def test_the_manual_stays_short():
+    assert sum(len(path.read_text().split()) for path in PAGES if path.name != "CHANGELOG.md") <= 18_000

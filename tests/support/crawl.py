@@ -1,5 +1,6 @@
 """A crawler's database, seen from the crawler's side."""
 
+import json
 import random
 import threading
 import time
@@ -134,6 +135,10 @@ class Crawl:
 
     def statuses(self, table="urls"):
         return [status for (status,) in self.sql(f"SELECT visited FROM {table} ORDER BY id")]
+
+    def open_releases(self):
+        """The keys of the released URLs whose outcome no reset has noted yet."""
+        return sorted(key for (keys,) in self.sql("SELECT key_list FROM recrawl_releases") for key in json.loads(keys))
 
     def with_cooldowns(self, ends=()):
         """A list in epoch seconds, whose hosts need not be unique. `ends` is (host, seconds from now or a time)."""

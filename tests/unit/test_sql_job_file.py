@@ -179,7 +179,7 @@ def test_options_belong_to_the_name_beside_them(read, header):
     [
         ("postgresql", "SET a = 1; BEGIN; LOCK t; DELETE FROM t; END; DO $$ BEGIN a; b; END $$", [1, 4, 1]),
         ("mysql", "/*!40101 SET NAMES utf8 */; USE crawl; START TRANSACTION; DELETE FROM t; COMMIT", [1, 1, 3]),
-        ("mysql", "SET autocommit = 0; LOCK TABLES t WRITE; DELETE FROM t; COMMIT; UNLOCK TABLES", [1, 3, 1]),
+        ("mysql", "SET autocommit = 0; LOCK TABLES t WRITE; DELETE FROM t; COMMIT; UNLOCK TABLES", [1, 1, 2, 1]),
         ("mysql", "BEGIN DELETE FROM t; START TRANSACTION; DELETE FROM u; COMMIT; END; SELECT 1", [1, 3, 1]),
         ("sqlite", "CREATE TEMP TRIGGER a AFTER DELETE ON t BEGIN SELECT CASE WHEN 1 THEN 2 END; END; VACUUM", [1, 1]),
         ("sqlite", "SAVEPOINT a; SAVEPOINT b; RELEASE b; RELEASE a; BEGIN IMMEDIATE; COMMIT", [4, 2]),

@@ -7,7 +7,7 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from jobs.db.database import Database
-from jobs.db.dialect import Column, Condition, Value
+from jobs.db.dialect import Column, Condition, SqlType, Value
 from jobs.db.table import Table
 from jobs.errors import DatabaseError
 
@@ -21,15 +21,15 @@ def table_names(database: Database, schema: str | None) -> list[str]:
         return [name for name in sa.inspect(conn).get_table_names(schema) if not name.startswith("recrawl_")]
 
 
-def column_names(database: Database, schema: str | None, table: str) -> list[str]:
-    """None of them, if the account may not look at the table."""
+def column_types(database: Database, schema: str | None, table: str) -> dict[str, SqlType]:
+    """By name. It is empty if the account may not look at the table."""
     with (
         suppress(DatabaseError, sa.exc.SQLAlchemyError),
         warnings.catch_warnings(action="ignore"),
         database.connect() as conn,
     ):
-        return [column["name"] for column in sa.inspect(conn).get_columns(table, schema)]
-    return []
+        return {column["name"]: column["type"] for column in sa.inspect(conn).get_columns(table, schema)}
+    return {}
 
 
 def sample_values(table: Table, column: Column, condition: Condition) -> Counter[str]:

@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from config.errors import RecrawlError
 from config.times import format_duration
 from config.wording import counted
-from jobs.admin.check.catalogue import column_names, table_names
+from jobs.admin.check.catalogue import column_types, table_names
 from jobs.assembly import Assembly
 from jobs.db.table import as_text
+from jobs.queue.tables.cooldown_time import FOR_EVER
 from jobs.queue.tables.cooldowns import CooldownTable
 from jobs.queue.tables.hosts import covering
 from jobs.queue.tables.urls import UrlTable
@@ -46,12 +47,14 @@ def _of_the_list(assembly: Assembly, now: datetime) -> Iterator[Finding]:
         yield Finding("warning", "cooldowns", f"The same goes for {counted(more, 'more row')}.")
     entries = sorted(cooldowns.read(sa.true(), with_keys=False), key=lambda entry: entry.end, reverse=True)
     active = [entry for entry in entries if entry.end > now]
-    yield Finding(
-        "ok", "cooldowns", f"`{cooldowns.table.name}`: {len(active)} active, {len(entries) - len(active)} ended."
-    )
+    counts = f"`{cooldowns.table.name}`: {len(active)} active, {len(entries) - len(active)} ended."
+    with assembly.database.connect() as conn:
+        if timeless := conn.scalar(sa.select(sa.func.count()).where(cooldowns.time.column.is_(None))):
+            counts += f" The time is NULL in {counted(timeless, 'row')}, and such a row holds nothing."
+    yield Finding("ok", "cooldowns", counts)
     for entry in [entry for entry in entries if not entry.problem][:5]:
         span = format_duration(entry.end - now)
-        when = f"ends in {span}" if entry.end > now else f"ended {span} ago"
+        when = "never ends" if entry.end >= FOR_EVER else f"ends in {span}" if entry.end > now else f"ended {span} ago"
         yield Finding("ok", "cooldowns", f"{as_text(entry.stored_host)} {when} (stored as {entry.stored_time}).")
     if cooldowns.hazard:
         yield Finding("warning", "hazard", cooldowns.hazard)
@@ -83,14 +86,16 @@ def _lookalikes(assembly: Assembly) -> Iterator[Finding]:
     for table in table_names(assembly.database, schema):
         if not (_LIKE_A_LIST.search(table) or _LIKE_A_HOST.search(table)):
             continue
-        columns = column_names(assembly.database, schema, table)
+        columns = column_types(assembly.database, schema, table)
         host = next(filter(_LIKE_A_HOST.search, columns), None)
         end = next(filter(_LIKE_AN_END.search, sorted(columns, key=lambda name: "until" not in name.lower())), None)
         if host and end:
+            is_a_number = isinstance(columns[end], sa.Integer | sa.Numeric)
+            time = "TIME_FORMAT=epoch" if is_a_number else f"TIMEZONE={assembly.settings.timezone}"
             yield Finding(
                 "ok",
                 "cooldowns",
                 f"`{table}` looks like a cooldown list. To use it: RECRAWL_COOLDOWN_ENABLED=true "
                 f"RECRAWL_COOLDOWN_TABLE={table} RECRAWL_COOLDOWN_HOST_COLUMN={host} "
-                f"RECRAWL_COOLDOWN_TIME_COLUMN={end}",
+                f"RECRAWL_COOLDOWN_TIME_COLUMN={end} RECRAWL_COOLDOWN_{time} RECRAWL_COOLDOWN_EXPIRE=keep",
             )

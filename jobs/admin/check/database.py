@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from config.loading import Config
-from jobs.admin.drift import REMEDY, describe, find_drift, read_daemons
+from jobs.admin.drift import REMEDY, find_drift, read_daemons
 from jobs.assembly import Assembly
 from jobs.errors import MappingError, ReadOnly, StateError
 from jobs.result import Finding
-from jobs.run.settings_drift import CONFLICT_REMEDY, conflicts
-from jobs.state.daemons import DaemonRecord
+from jobs.run.settings_drift import CONFLICT_REMEDY, conflicts, find_conflict
 from jobs.state.migrate import (
     REMEDIES,
     REVISIONS,
@@ -70,13 +69,5 @@ def daemon_findings(config: Config, assembly: Assembly) -> Iterator[Finding]:
         if conflicts(config.public_settings(), drift.daemon.settings):
             advice += f" Do not start a second daemon with these. {CONFLICT_REMEDY}"
         yield Finding("warning", "daemons", f"{drift} {advice}")
-    if conflict := next(_conflicts(daemons), None):
+    if conflict := find_conflict(daemons):
         yield Finding("error", "daemons", conflict, MappingError(conflict))
-
-
-def _conflicts(daemons: list[DaemonRecord]) -> Iterator[str]:
-    for position, first in enumerate(daemons):
-        for second in daemons[position + 1 :]:
-            if differing := conflicts(first.settings, second.settings):
-                how = "; ".join(describe(differing, f"on {first.instance}", f"on {second.instance}"))
-                yield f"Two daemons are in conflict: {how}. {CONFLICT_REMEDY}"

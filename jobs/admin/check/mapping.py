@@ -1,6 +1,7 @@
 """The URL table: its statuses, its key, its hazards and our grants on it."""
 
 import re
+import shlex
 from collections.abc import Iterator
 
 import sqlalchemy as sa
@@ -16,7 +17,7 @@ from jobs.queue.tables.urls import UrlTable
 from jobs.result import Finding
 
 _RETRY_COLUMN = re.compile(
-    r"(?i)(num_?|n_)?(attempts?|(re)?tries|retry|failures)(_?count)?"
+    r"(?i)(num_?|n_)?(attempts?|(re)?tries|(re)?try|failures)(_?count)?"
     r"|next_?(fetch|try|retry|attempt|run|crawl|visit).*|(retry|run|available)_?(at|after)"
 )
 
@@ -86,11 +87,14 @@ def _own_retry_columns(urls: UrlTable, settings: UrlTableSettings) -> Iterator[F
     assigned = {name.casefold() for name in set_columns(settings.urls_set, urls.database.url.family)}
     names = [name for name in urls.table.info if _RETRY_COLUMN.fullmatch(name) and name.casefold() not in assigned]
     if names:
+        quote, info = urls.database.engine.dialect.identifier_preparer.quote, urls.table.info
+        values = {name: "0" if isinstance(info[name]["type"], sa.Integer) else "CURRENT_TIMESTAMP" for name in names}
+        assignments = ", ".join(filter(None, [settings.urls_set, *(f"{quote(n)} = {v}" for n, v in values.items())]))
         yield Finding(
-            "ok",
+            "warning",
             "crawler",
-            f"`{urls.table.name}` has {' and '.join(f'`{name}`' for name in names)}. If the crawler chooses its "
-            "rows by that, it may ignore a released one. Then have RECRAWL_URLS_SET assign it.",
+            f"`{urls.table.name}` has {' and '.join(f'`{name}`' for name in names)}. If the crawler goes by that, it "
+            f"may skip a released row without fetching it. Then set RECRAWL_URLS_SET={shlex.quote(assignments)}",
         )
 
 

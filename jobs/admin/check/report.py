@@ -27,12 +27,12 @@ def check(config: Config, assembly: Assembly, jobs: Sequence[Job], now: datetime
     findings += (Finding("warning", "env file", remark) for remark in config.env_file_remarks)
     if config.settings.has_database:
         findings += _against_the_database(config, assembly, jobs, now)
-    findings += crontab.findings(config.settings, config.crontab)
+    findings += crontab.findings(config.settings, config.crontab, now)
     guess = None
     if any(map(_casts_doubt_on_the_mapping, findings)):
         with suppress(DatabaseError):
             guess = guess_mapping(assembly.database, config.settings)
-    return CheckReport(findings, guess)
+    return CheckReport(findings, guess if guess and guess.variables else None)
 
 
 def _against_the_database(config: Config, assembly: Assembly, jobs: Sequence[Job], now: datetime) -> Iterator[Finding]:

@@ -42,7 +42,7 @@ def upgrade() -> None:
     )
     _create(
         "recrawl_releases",
-        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), sa.Identity(), primary_key=True),
         *_counters("run_id", "released_at"),
         *(sa.Column(name, LONG_TEXT, nullable=False) for name in ("key_list", "host_list", "crc_list")),
     )
