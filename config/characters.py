@@ -14,12 +14,12 @@ _LOOKALIKES = {
 
 
 def plain(text: str) -> str:
-    """Each lookalike replaced by its ASCII character. The length stays the same."""
+    """Replace each lookalike by its ASCII character. The length stays the same."""
     return text.translate(_LOOKALIKES)
 
 
 def ascii_only(text: str) -> str:
-    """For numbers, schedules and keywords. A character with no plain meaning is refused by name."""
+    """Make a number, a schedule or a keyword plain, or name the character that has no plain meaning."""
     text = plain(text)
     if odd := re.search(r"[^\t\r\n -~]", text):
         raise ValueError(f"it has the character {character_name(odd[0])}. Retype it with plain letters and digits.")

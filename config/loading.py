@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from config import doubts
+from config import settings_warnings
 from config.characters import INVISIBLE, plain
 from config.database.url import DatabaseUrl
 from config.envfile import PREFIX, EnvFile, Given, read_env_file
@@ -94,7 +94,7 @@ class Config:
                 file = read_sql_jobs(settings.sql_jobs, settings.timezone, self.family, taken)
                 config = replace(config, sql_job_file=file)
         if not problems:
-            problems += links.problems(settings, config.crontab.commands, config.sql_jobs)
+            problems += links.problems(settings, [*config.crontab.commands, *config.sql_jobs])
         if settings.retry_rules:
             with _noted_in(problems):
                 config = replace(config, retry_rules=read_rules(settings.retry_rules))
@@ -110,7 +110,7 @@ def load(
     needs_database: bool | None = True,
     reserved_names: Collection[str] = (),
 ) -> Config:
-    """With `needs_database=None`, a database is required only if a built-in job or an SQL job needs one."""
+    """Read the settings and their files. With `needs_database=None`, the jobs decide whether a database is needed."""
     problems: list[str] = []
     given, file = _gathered(environ, env_file, problems)
     if _RETRY in given and plain(given[_RETRY].text).lower() == "auto":
@@ -125,15 +125,15 @@ def load(
         problems.append(f"RECRAWL_URLS_SET: {error}")
     has_own_zone = given[_TIMEZONE].source not in ("TZ", "system")
     warnings = [
-        *doubts.unknown_names(given),
-        *doubts.ignored_in_file(file, environ, has_own_zone=has_own_zone, family=family),
+        *settings_warnings.unknown_names(given),
+        *settings_warnings.ignored_in_file(file, environ, has_own_zone=has_own_zone, family=family),
         *(f"RECRAWL_DATABASE_URL: {warning}" for warning in (url.warnings if url else ())),
     ]
     config = Config(
         settings,
         in_force=tuple(describe(settings, given)),
         given=given,
-        settings_warnings=(*warnings, *doubts.without_effect(settings)),
+        settings_warnings=(*warnings, *settings_warnings.without_effect(settings)),
         env_file_remarks=tuple(file.remarks),
         reserved_names=tuple(reserved_names),
         family=family,

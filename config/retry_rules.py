@@ -134,7 +134,7 @@ def _pattern(value: object) -> str:
 
 
 def _compiled(text: str) -> re.Pattern[str]:
-    """Only `*` is special."""
+    """Compile a pattern in which only `*` is special."""
     return re.compile(fnmatch.translate(re.sub(r"[?\[]", r"[\g<0>]", text)), re.IGNORECASE)
 
 

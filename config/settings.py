@@ -88,10 +88,6 @@ class UrlTableSettings(_Group):
     urls_set: str | None = None
 
 
-class ResetSettings(ZoneSettings):
-    reset_schedule: v.When = Field(default="0 5 * * *", validate_default=True)
-
-
 class StateSettings(_Group):
     state_enabled: v.Switch = True
     state_schema: str | None = None
@@ -141,13 +137,6 @@ class ThrottleSettings(_Group):
     throttle_max_lag: v.Duration = Field(default="2s", validate_default=True)
 
 
-class JobFileSettings(_Group):
-    sql_jobs: Path | None = None
-    crontab: Path | None = None
-    crontab_timeout: v.DurationOrOff = None
-    stop_timeout: v.Timeout = Field(default="3s", validate_default=True)
-
-
 class NotifySettings(ZoneSettings):
     notify_url: SecretStr | None = None
     notify_url_file: v.SecretFile | None = None
@@ -184,27 +173,13 @@ def _read_urls(field: str, path: Path, check: Callable[[str], str]) -> str:
         raise SettingsError(f"{variable(field)}: {error}") from None
 
 
-class MetricsSettings(_Group):
-    metrics_address: v.AddressOrOff = Field(default="127.0.0.1:9753", validate_default=True)
-    metrics_count_interval: v.DurationOrOff = Field(default="1m", validate_default=True)
-
-
-class LogSettings(_Group):
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], v.Lower] = "info"
-    log_format: Annotated[Literal["text", "json"], v.Lower] = "text"
-
-
 # pydantic takes the fields of the last base first, and that is the order in which they are shown.
 class Settings(
-    LogSettings,
-    MetricsSettings,
     NotifySettings,
-    JobFileSettings,
     ThrottleSettings,
     CooldownSettings,
     RetrySettings,
     StateSettings,
-    ResetSettings,
     UrlTableSettings,
     DatabaseSettings,
     BaseSettings,
@@ -212,6 +187,16 @@ class Settings(
     model_config = SettingsConfigDict(
         env_prefix=PREFIX, enable_decoding=False, frozen=True, validate_default=False, arbitrary_types_allowed=True
     )
+
+    reset_schedule: v.When = Field(default="0 5 * * *", validate_default=True)
+    sql_jobs: Path | None = None
+    crontab: Path | None = None
+    crontab_timeout: v.DurationOrOff = None
+    stop_timeout: v.Timeout = Field(default="3s", validate_default=True)
+    metrics_address: v.AddressOrOff = Field(default="127.0.0.1:9753", validate_default=True)
+    metrics_count_interval: v.DurationOrOff = Field(default="1m", validate_default=True)
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], v.Lower] = "info"
+    log_format: Annotated[Literal["text", "json"], v.Lower] = "text"
 
     env_file: Path | None = None
 

@@ -62,7 +62,7 @@ def parse_spaced_durations(text: str) -> list[timedelta]:
 
 
 def _parts(text: str) -> list[tuple[float, int]]:
-    """Each number, with its unit in seconds."""
+    """Split a duration into numbers, each with its unit in seconds."""
     text = ascii_only(text).strip()
     if not re.fullmatch(rf"(?:{DURATION_PART}\s*)+", text):
         raise ValueError(f"`{text}` is not a duration. Write a number and a unit, such as 90s, 15m, 2h or 1d.")
@@ -73,7 +73,7 @@ def _parts(text: str) -> list[tuple[float, int]]:
 
 
 def exact_duration(duration: timedelta) -> str:
-    """As it is written in a setting, with nothing rounded: `1d4h30s`."""
+    """Write a duration as in a setting, with nothing rounded: `1d4h30s`."""
     rest, text = duration, ""
     for unit in "dhm":
         count, rest = divmod(rest, timedelta(seconds=_SECONDS[unit]))

@@ -85,7 +85,7 @@ class Assembly:
             database.close()
 
     def readable_state(self) -> State:
-        """For commands that show what they can while the mapping is wrong: what was stored under the table's name."""
+        """Our tables, for reading. While the mapping is wrong, it gives what was stored under the table's name."""
         try:
             return self.store.for_reading()
         except MappingError:

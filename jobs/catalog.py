@@ -17,7 +17,7 @@ BUILT_IN_NAMES = (ResetJob.name, CooldownJob.name, ReportJob.name)  # which no c
 
 
 def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
-    """In the order in which they run when they are due at once. Making them needs no database."""
+    """Make the jobs, in the order in which they run when they are due at once. It needs no database."""
     settings, releaser = config.settings, assembly.releaser(config.retry_rules)
     jobs: list[Job] = [
         ResetJob(settings.reset_schedule, releaser, assembly.reset_footprint, is_in_use=settings.has_queue_jobs)

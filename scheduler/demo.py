@@ -37,7 +37,7 @@ def create_crawl(path: Path) -> None:
 
 
 def variables(path: Path, environ: Mapping[str, str]) -> dict[str, str]:
-    """Of the user's own, it keeps none that could lead to a real database."""
+    """The demo's settings. Of the user's own, it keeps none that could lead to a real database."""
     return {name: environ[name] for name in _KEPT_VARIABLES if name in environ} | {
         "RECRAWL_DATABASE_URL": f"sqlite:///{path}",
         "RECRAWL_RESET_SCHEDULE": "@every 2s",

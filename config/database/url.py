@@ -70,7 +70,7 @@ class DatabaseUrl:
         return f"{text}?{query}" if query else text
 
     def for_writing(self) -> "DatabaseUrl":
-        """Of several hosts, libpq takes the first that answers, even a standby, unless it is told otherwise."""
+        """Ask for a host that takes writes. libpq would take the first that answers, even a standby."""
         if "," not in (self.host or "") or os.environ.get("PGTARGETSESSIONATTRS"):
             return self
         return replace(

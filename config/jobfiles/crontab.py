@@ -142,7 +142,7 @@ class _Reader:
             yield from self._read_job(written, number)
 
     def drop_stray_options(self, *, is_last: bool) -> int | None:
-        """At an empty line. Options that stand by no name may be meant for the job above. Returns their line."""
+        """Drop options that an empty line follows, as they may be meant for the job above. Returns their line."""
         if self._next_options == Options() or (self._next_name and not is_last):
             return None
         self._next_options = Options()

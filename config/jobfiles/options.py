@@ -27,7 +27,7 @@ class Options:
     replicas: Literal["one", "each"] | None = None
 
     def as_written(self) -> dict[str, str]:
-        """Those that are set."""
+        """The options that are set, as a file would have them."""
         values = {name.replace("_", "-"): value for name, value in vars(self).items() if value is not None}
         return {name: _text(value) for name, value in values.items()}
 

@@ -68,7 +68,7 @@ def _split(pieces: list[Piece], family: Family) -> Iterator[list[Piece]]:
 
 
 def _between_semicolons(pieces: list[Piece], family: Family) -> Iterator[list[Piece]]:
-    """Without the comments at either end. A semicolon between a BEGIN and its END belongs to the statement."""
+    """Cut at each semicolon that is not between a BEGIN and its END, and drop the comments at either end."""
     part: list[Piece] = []
     for piece in pieces:
         if piece.text != ";" or _is_inside_a_body(_tokens(part), family):

@@ -11,7 +11,7 @@ from config.textfile import read_text
 
 
 def read_sql_jobs(path: Path, zone: tzinfo, family: Family | None, taken_names: Collection[str]) -> SqlJobFile:
-    """Without a family, the file is read in the dialect that finds the fewest problems in it."""
+    """Read the jobs. Without a family, it takes the dialect that finds the fewest problems."""
     try:
         text = read_text(path)
     except ValueError as error:

@@ -44,7 +44,7 @@ def created_program(words: list[str]) -> str | None:
     return match[1] if match else None
 
 
-def doubts(statement: Statement) -> list[LineError]:
+def warnings_on(statement: Statement) -> list[LineError]:
     """What is valid SQL, but probably not what was meant."""
     for piece in statement.pieces:
         if piece.text.startswith(("'", '"')) and re.search(r"\$\([a-z]|\$\{?[A-Z][A-Z_]+|`date ", piece.text):

@@ -81,7 +81,7 @@ class Statement:
         return [token.word for token in self.tokens]
 
     def text_of(self, tokens: list[Piece]) -> str:
-        """From the first of them to the last."""
+        """The statement's text from the first of these tokens to the last."""
         offset = self.pieces[0].start
         return self.text[tokens[0].start - offset : tokens[-1].end - offset]
 

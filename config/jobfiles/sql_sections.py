@@ -9,7 +9,7 @@ from itertools import chain
 
 from config.jobfiles.options import FOR_SQL, Options, parse_option
 from config.jobfiles.sql_blocks import is_sql, read_blocks, why_not_one_transaction
-from config.jobfiles.sql_refusals import WRITING_VERBS, doubts
+from config.jobfiles.sql_refusals import WRITING_VERBS, warnings_on
 from config.jobfiles.sql_script import Family, LineError, Piece, Script
 from config.jobfiles.sql_tokens import split
 from config.schedule import Schedule
@@ -129,7 +129,7 @@ class _Reader:
             why_not_one_transaction=why_not,
         )
         self.reading.scripts.append(script)
-        self.reading.warnings += [doubt for statement in script.statements for doubt in doubts(statement)]
+        self.reading.warnings += [warning for statement in script.statements for warning in warnings_on(statement)]
 
     @contextmanager
     def _noting_problems(self) -> Iterator[None]:

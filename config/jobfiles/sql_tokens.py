@@ -89,7 +89,7 @@ def assigned_columns(set_list: list[Piece], family: Family) -> list[str] | None:
 
 @cache
 def _tokenizer_class(family: Family) -> type[Tokenizer]:
-    """By default sqlglot makes one string of all that follows REPLACE or CALL, up to the next semicolon."""
+    """A tokenizer that splits what follows REPLACE or CALL, of which sqlglot would make one string."""
     return type("Tokenizer", (dialect_of(family).tokenizer_class,), {"COMMANDS": set()})
 
 

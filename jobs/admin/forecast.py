@@ -9,14 +9,14 @@ from config.retry_rules import Rules
 from config.times import EPOCH, from_ms, to_ms
 from jobs.assembly import Assembly
 from jobs.db.key import Key
-from jobs.queue.policy.decision import Limits, Past, Reason, backoff_end, next_slot
+from jobs.queue.policy.decision import Past, Reason, RetryLimits, backoff_end, next_slot
 from jobs.queue.policy.host import UNKNOWN_HOST, HostState, next_probe
 from jobs.queue.survey import JudgedPage
 from jobs.queue.tables.cooldown_time import FOR_EVER
 from jobs.queue.tables.hosts import Host
 
 
-class Verdict(NamedTuple):
+class JudgedUrl(NamedTuple):
     """A skipped URL, as the rules see it."""
 
     key: Key
@@ -31,8 +31,8 @@ class Verdict(NamedTuple):
         return self.host.name if self.host else ""
 
 
-def verdicts(page: JudgedPage) -> Iterator[Verdict]:
-    return map(Verdict, *page.rows, page.pasts, page.reasons)
+def judged_urls(page: JudgedPage) -> Iterator[JudgedUrl]:
+    return map(JudgedUrl, *page.rows, page.pasts, page.reasons)
 
 
 class Forecast:
@@ -56,10 +56,10 @@ class Forecast:
         """How many of the host's released URLs the crawler has yet to fetch."""
         return self.survey.books.pending[name] if self.survey.books else 0
 
-    def limits(self, url: Verdict) -> Limits:
+    def limits(self, url: JudgedUrl) -> RetryLimits:
         return self.policy.limits_for(url.name, url.error)
 
-    def until(self, url: Verdict) -> datetime | None:
+    def until(self, url: JudgedUrl) -> datetime | None:
         """When the URL's hold ends at the latest, if that is a matter of time."""
         if url.reason == "probing":
             return self.next_slot_at(url)
@@ -69,7 +69,7 @@ class Forecast:
         ends = [hosts.end_for(url.host) for hosts in (holds.paused, holds.cooling) if hosts and url.host]
         return max([from_ms(backoff_end(url.crc, url.past, self.limits(url))), *filter(None, ends)])
 
-    def next_release_at(self, url: Verdict) -> datetime | None:
+    def next_release_at(self, url: JudgedUrl) -> datetime | None:
         until = self.until(url) if url.reason else self.now
         if until is None or until >= FOR_EVER:
             return None
@@ -79,7 +79,7 @@ class Forecast:
             until += -(until - EPOCH) % timedelta(minutes=1)
         return self._first_run(until, bool(is_requeued) and self.assembly.settings.cooldown_requeue)
 
-    def next_slot_at(self, url: Verdict) -> datetime | None:
+    def next_slot_at(self, url: JudgedUrl) -> datetime | None:
         """The URL's next slot in which it is due, as long as its host stays as it is."""
         allowance = self.survey.judge.allowance_of(url.name)
         due = self.now if url.reason in (None, "probing", "host_limit") else self.until(url)

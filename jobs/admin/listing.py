@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import compress
 
-from jobs.admin.forecast import Forecast, silent_since, verdicts
+from jobs.admin.forecast import Forecast, judged_urls, silent_since
 from jobs.queue.policy.decision import Reason
 from jobs.queue.policy.host import UpOrDown
 from jobs.queue.tables.hosts import Host
@@ -78,12 +78,12 @@ def hosts(forecast: Forecast, *, limit: int | None = None) -> Iterator[HostRow]:
 
 
 def skipped_urls(forecast: Forecast, *, reason: Reason | None = None, hosts: Sequence[Host] = ()) -> Iterator[UrlRow]:
-    """In key order. `hosts` cover what they cover in `run reset --host`."""
+    """List skipped URLs in key order. `hosts` cover what they cover in `run reset --host`."""
     scope = forecast.releaser.host_list(hosts)
     for page in forecast.survey.settled_pages():
         wanted = {
             url.key: url
-            for url in verdicts(page)
+            for url in judged_urls(page)
             if reason in (None, url.reason) and (not hosts or (url.host and url.host in scope))
         }
         states = forecast.host_states({url.name for url in wanted.values()})

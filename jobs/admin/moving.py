@@ -22,7 +22,7 @@ _EMPTY_ZONE = re.compile(r"""\s*CRON_TZ\s*=\s*(""|'')?\s*""")
 
 
 def users_variables(config: Config) -> dict[str, str]:
-    """Those that were set for this command, with paths that hold in any folder."""
+    """The variables that were set for this command, with paths that hold in any folder."""
     settings, variables = config.settings, {}
     for field in Settings.model_fields:
         given, value = config.given.get(variable(field)), getattr(settings, field)

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from config.errors import UsageError
 from config.retry_rules import Rules
 from config.times import from_ms, to_ms
-from jobs.admin.forecast import Forecast, Verdict, silent_since, verdicts
+from jobs.admin.forecast import Forecast, JudgedUrl, judged_urls, silent_since
 from jobs.assembly import Assembly
 from jobs.db.key import Key
 from jobs.errors import NotFound
@@ -37,7 +37,7 @@ class Marked(NamedTuple):
 
 
 def mark(urls: UrlTable, state: str, texts: Sequence[str]) -> Marked:
-    """Each key in a transaction of its own, so that we never wait for one row while we hold another."""
+    """Set rows' statuses, each in its own transaction, so that we never wait for one row while we hold another."""
     _refuse_equal_statuses(urls)
     value = (urls.statuses.require_visited() if state == "visited" else urls.statuses.skipped)[0]
     urls.verify()
@@ -110,13 +110,13 @@ def explain(assembly: Assembly, rules: Rules, url: str, now: datetime) -> list[E
     forecast = Forecast(assembly, rules, now, [] if None in rows.hosts else [host for host in rows.hosts if host])
     books, wanted = forecast.survey.books, set(rows.keys)
     pasts = books.failed_urls.pasts_of(rows) if books else [NO_PAST] * len(rows.keys)
-    found = {each.key: each for each in verdicts(JudgedPage(rows, pasts, [None] * len(pasts)))}
+    found = {each.key: each for each in judged_urls(JudgedPage(rows, pasts, [None] * len(pasts)))}
     for page in forecast.survey.settled_pages():  # A URL's turn depends on its host's other URLs.
-        found.update((each.key, each) for each in verdicts(page) if each.key in wanted)
+        found.update((each.key, each) for each in judged_urls(page) if each.key in wanted)
     return [_explained(forecast, each) for each in found.values()]
 
 
-def _explained(forecast: Forecast, url: Verdict) -> Explanation:
+def _explained(forecast: Forecast, url: JudgedUrl) -> Explanation:
     explanation = Explanation(
         key=forecast.urls.key.show(url.key),
         state=_state(forecast.urls, url.key),

@@ -112,12 +112,12 @@ def _as_written(text: str) -> bytes:
 
 
 def _seconds_between_looks() -> float:
-    """Each running command has a thread. Thousands that all looked for a stop five times a second would fill a core."""
+    """How long a command's thread sleeps. Thousands that all woke five times a second would fill a core."""
     return min(max(active_count() / 200, 0.2), 2)
 
 
 def _our_environment() -> dict[str, str]:
-    """As we were started with it. Where there is no locale, Python sets LC_CTYPE, which cron would not."""
+    """The environment that we were started with. Without a locale, Python adds an LC_CTYPE that cron would not."""
     environ = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
     with suppress(OSError):
         at_start = (os.fsdecode(entry).partition("=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))

@@ -105,7 +105,7 @@ class Database:
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
-        """For reads. On PostgreSQL, a statement that fails spoils the rest of the block."""
+        """A connection for reads. On PostgreSQL, a statement that fails spoils the rest of the block."""
         with self._checked_out(self._limits) as conn, self.dialect.reading(conn, self._limits):
             yield conn
 
@@ -116,7 +116,7 @@ class Database:
 
     @contextmanager
     def long_read(self, seconds: float = LONG_TIMEOUT) -> Iterator[sa.Connection]:
-        """For a read that goes through a whole table."""
+        """A connection for a read that goes through a whole table."""
         with (
             self._long_turn(seconds, self._liveness.progress) as limits,
             self._checked_out(limits) as conn,
@@ -126,7 +126,7 @@ class Database:
 
     @contextmanager
     def long_transaction(self, while_waiting: Callable[[], None]) -> Iterator[sa.Connection]:
-        """For a write that goes through a whole table. It waits for locks, as it would under cron."""
+        """A transaction for a write that goes through a whole table. It waits for locks, as it would under cron."""
         with (
             self._long_turn(LONG_TIMEOUT, while_waiting) as limits,
             self._checked_out(limits) as conn,
@@ -136,7 +136,7 @@ class Database:
 
     @contextmanager
     def plain_session(self, seconds: float | None, while_waiting: Callable[[], None]) -> Iterator[PlainSession]:
-        """For a user's statements, of which each may take `seconds`. Its holder may ask for a second connection."""
+        """A session for a user's statements, of which each may take `seconds`. Its holder may connect once more."""
         reply_within = seconds + self.timeout if seconds else LONG_TIMEOUT
         with self._long_turn(reply_within, while_waiting) as limits, self._checked_out(limits, is_plain=True) as conn:
             try:
@@ -146,7 +146,7 @@ class Database:
 
     @contextmanager
     def migrating(self) -> Iterator[sa.Connection]:
-        """For DDL, while no other process migrates."""
+        """A connection for DDL, while no other process migrates."""
         with self._checked_out(replace(self._limits, long_statement=60)) as conn, self.dialect.migration_lock(conn):
             yield conn
 

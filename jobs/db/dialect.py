@@ -30,7 +30,7 @@ PREFIX_OPTION = "statement_prefix"  # an execution option: text to send in front
 
 @dataclass(frozen=True)
 class Limits:
-    """In seconds. The server enforces them, so they hold even if this process freezes or dies."""
+    """Time limits, in seconds. The server enforces them, so they hold even if this process freezes or dies."""
 
     statement: float  # an ordinary statement; also the longest wait for a lock
     frozen: int  # silence on our side inside a transaction
@@ -76,7 +76,7 @@ class Dialect(ABC):
     def is_in_transaction(self, conn: DriverConnection) -> bool: ...
 
     def freed_if_frozen(self, conn: sa.Connection, limits: Limits) -> AbstractContextManager[None]:
-        """For a transaction that has just begun on a plain connection: the server ends it if we fall silent."""
+        """Have the server end the transaction that has just begun, if we fall silent."""
         return nullcontext()
 
     @abstractmethod
@@ -134,7 +134,7 @@ class Dialect(ABC):
         return None
 
     def publications(self, conn: sa.Connection, schema: str | None) -> list[str]:
-        """Those that would replicate a new table's rows without its definition, and so stop their subscribers."""
+        """The publications that would replicate a new table's rows without its definition."""
         return []
 
     def strangers(self, conn: sa.Connection, table: str, schema: str | None) -> list[str]:
@@ -172,7 +172,7 @@ class Dialect(ABC):
         return sa.tuple_(*columns).in_(rows)
 
     def columns(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[Sequence[Value]]:
-        """Each column of integers or text, as fast as can be. Rows may come in any order, and numbers as text."""
+        """Read columns of integers or text, as fast as can be. Rows may come in any order, and numbers as text."""
         rows = conn.execute(query.limit(limit)).all()
         return [[row[place] for row in rows] for place in range(len(query.selected_columns))]
 

@@ -49,7 +49,7 @@ class Footprint:
 
 
 def mentioned(names: Collection[str], sql: str) -> set[str]:
-    """Those of the case-folded `names` that stand in `sql`."""
+    """Find which of the case-folded `names` stand in `sql`."""
     sql = sql.casefold()
     words = set(re.findall(r"[\w$]+", sql))
     return {name for name in names if name in words or (not re.fullmatch(r"[\w$]+", name) and name in sql)}
@@ -78,7 +78,7 @@ class Tracer:
         return Footprint(runs_hidden_code=True) | self.of_tables(self._declared, {"insert", "update", "delete"})
 
     def of_tables(self, tables: Collection[str], events: Set[str] = frozenset()) -> Footprint:
-        """For a statement that reads the tables, and does each of `events` to their rows."""
+        """The footprint of a statement that reads the tables, and does each of `events` to their rows."""
         footprint = Footprint()
         for table in tables:
             for event in (None, *events):

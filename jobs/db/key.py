@@ -102,7 +102,7 @@ class KeyIndex:
 
 
 def dump_keys(keys: Iterable[Key]) -> str:
-    """As text for our own tables. The format is released, so it must stay as it is."""
+    """Write keys as text for our own tables. The format is released, so it must stay as it is."""
     return json.dumps(list(keys), default=_tag, separators=(",", ":"))
 
 

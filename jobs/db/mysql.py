@@ -120,7 +120,7 @@ class MySQL(Dialect):
         self._knows_show_replica = number >= (8, 0, 22)
 
     def _limit_variables(self, limits: Limits) -> str:
-        """They replace the server's own statement time-out. MySQL's applies to reads only."""
+        """Assignments that replace the server's own statement time-out. MySQL's applies to reads only."""
         lock_wait = math.ceil(limits.statement) if limits.long_statement else 1
         if self.mariadb:
             return f"max_statement_time = {limits.in_force}, innodb_lock_wait_timeout = {lock_wait}"

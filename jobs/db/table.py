@@ -81,7 +81,7 @@ class Table:
         return self._commands_with_a_policy is not None
 
     def require_policy(self, command: Command) -> None:
-        """Without a policy the server reports no error: it just finds no rows."""
+        """Raise if row-level security has no policy for the command. The server would just find no rows."""
         if self._commands_with_a_policy is not None and command not in self._commands_with_a_policy:
             raise Denied(
                 f"`{self.name}` has row-level security, and no policy lets this account {command} any row.",
@@ -125,7 +125,7 @@ class Table:
 
     @property
     def key_remedy(self) -> str:
-        """For when `find_key` finds none."""
+        """What to tell the user when `find_key` finds none."""
         if not self.primary:
             return f"Add a primary key to `{self.name}`, such as an auto-increment `id`, or a NOT NULL unique index."
         types = {name: self.info[name]["type"] for name in self.primary}

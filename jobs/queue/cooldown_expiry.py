@@ -54,8 +54,8 @@ class CooldownJob(Job):
         cooldowns = self._open_cooldowns()
         cooldowns.verify()
         cooldowns.verify_requeue()
-        for doubt in cooldowns.doubts():
-            log.warning("check the settings", detail=doubt)
+        for warning in cooldowns.warnings():
+            log.warning("check the settings", detail=warning)
 
     def findings(self, now: datetime) -> Iterator[Finding]:
         if self._requeues:

@@ -189,7 +189,7 @@ class Releaser:
         )
 
     def _release_all(self, ctx: RunContext, urls: UrlTable) -> Report:
-        """As the cron line does. A table with no usable key gets its very statement."""
+        """Release every skipped URL. A table with no usable key gets the cron line's very statement."""
         if urls.usable_key:
             return sweep(ctx, self._throttles, urls.release)
         log.warning(

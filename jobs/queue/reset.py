@@ -32,8 +32,8 @@ class ResetJob(Job):
         return self._trace()
 
     def preflight(self) -> None:
-        for doubt in self._releaser.verified_urls().doubts():
-            log.warning("check the settings", detail=doubt)
+        for warning in self._releaser.verified_urls().warnings():
+            log.warning("check the settings", detail=warning)
         self._releaser.verify_cooldowns()
 
     def preflight_for_host(self) -> None:

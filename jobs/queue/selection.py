@@ -25,7 +25,7 @@ _MOST_TALLIED = 40_000  # hosts
 
 @dataclass(frozen=True)
 class HostTally:
-    """For a dry run's list of the largest hosts. Among very many hosts, it forgets the smallest as it goes."""
+    """A dry run's counts by host. Among very many hosts, it forgets the smallest as it goes."""
 
     released: Counter[str] = field(default_factory=Counter)
     held: Counter[str] = field(default_factory=Counter)

@@ -47,19 +47,19 @@ class Turns:
         self._entries.execute(f"CREATE TABLE entries ({_COLUMNS})")
 
     def enter(self, entries: Sequence[tuple[Value, ...]]) -> None:
-        """Each has a value for each of `_COLUMNS`."""
+        """Enter URLs for their hosts' turns. Each has a value for each of `_COLUMNS`."""
         if not all(isinstance(key, int) and key <= LARGEST_ID for key, *_ in entries[-1:]):
             entries = [(dump_keys([key]), *rest) for key, *rest in entries]
         self._entries.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", entries)
 
     def winners(self) -> Iterator[Chosen]:
-        """In the order of their keys."""
+        """The URLs that get a turn, in the order of their keys."""
         query = "SELECT key, host, port, crc, reason FROM ranked WHERE fits ORDER BY seen"
         for key, name, port, crc, reason in self._ranked.execute(query):
             yield Chosen(key if isinstance(key, int) else load_keys(key)[0], Host(name, port), crc, reason)
 
     def hosts_at_their_caps(self) -> set[str]:
-        """Those that had no room for a URL whose slot had come."""
+        """The hosts that had no room for a URL whose slot had come."""
         return {name for (name,) in self._ranked.execute("SELECT host FROM ranked WHERE NOT fits AND turns IS NULL")}
 
     @cached_property

@@ -32,6 +32,6 @@ class ReportJob(Job):
         return list(result.report.remarks)
 
     def _longest_gap(self, now: datetime) -> timedelta:
-        """In whole days, of which a change of the clocks makes no more."""
+        """The longest time between two reports, in whole days, of which a change of the clocks makes no more."""
         longest = max([_DAY, *self.schedule.gaps(now, _TIMES_SAMPLED)])
         return round(longest / _DAY) * _DAY

@@ -21,7 +21,7 @@ from jobs.queue.reset import ResetJob
 from jobs.queue.tables.hosts import Host
 from jobs.report import advice
 from jobs.report.backlog import Backlog, read_backlog
-from jobs.report.rows import ErrorRow, HostRow, OutageRow, Review
+from jobs.report.rows import ErrorRow, HostSummary, OutageRow, Review
 from jobs.report.totals import Totals
 from jobs.state.job_days import DAYS_KEPT, day_number
 from jobs.state.runs import last_complete_run
@@ -70,9 +70,9 @@ def review(assembly: Assembly, rules: Rules, days: range, now: datetime) -> Revi
     )
 
 
-def _host_row(name: str, state: HostState, outcomes: HostDay, skipped: int) -> HostRow:
+def _host_row(name: str, state: HostState, outcomes: HostDay, skipped: int) -> HostSummary:
     silent_since = from_ms(state.silent_since) if state.silent_since else None
-    return HostRow(
+    return HostSummary(
         host=name,
         skipped=skipped,
         finished=outcomes.finished,
@@ -84,7 +84,7 @@ def _host_row(name: str, state: HostState, outcomes: HostDay, skipped: int) -> H
 
 
 def outage_rows(state: State, outages: Iterable[Outage]) -> Iterator[OutageRow]:
-    """Newest first. An outage is left out if neither the totals nor its host's state say how it ended."""
+    """List outages, newest first. One is left out if neither the totals nor its host's state say how it ended."""
     newest_first = sorted(outages, key=lambda outage: -outage.began_at)
     hosts = HostStates(state).read({outage.host for outage in newest_first})
     for name, began_at, ended_at in newest_first:
@@ -107,14 +107,14 @@ def _backlog(releaser: Releaser) -> Backlog:
     return read_backlog(urls)
 
 
-def _hosts(state: State, outcomes: Mapping[str, HostDay], skipped: Counter[str]) -> list[HostRow]:
-    """Those that have skipped URLs, in the order of `recrawl hosts`."""
+def _hosts(state: State, outcomes: Mapping[str, HostDay], skipped: Counter[str]) -> list[HostSummary]:
+    """The hosts that have skipped URLs, in the order of `recrawl hosts`."""
     names = heapq.nsmallest(_HOSTS_WEIGHED, skipped.keys() - {""}, key=lambda name: (-skipped[name], name))
     states = HostStates(state).read(names)
     return [_host_row(name, states[name], outcomes.get(name, HostDay()), skipped[name]) for name in names]
 
 
-def _latest_outages(outages: Iterable[Outage], hosts: Sequence[HostRow]) -> list[Outage]:
+def _latest_outages(outages: Iterable[Outage], hosts: Sequence[HostSummary]) -> list[Outage]:
     """One for each host that has had any. One that lasts may have begun before the period."""
     latest = {outage.host: outage for outage in sorted(outages)}
     latest |= {host.host: Outage(host.host, to_ms(host.down_since), 0) for host in hosts if host.down_since}
@@ -122,7 +122,7 @@ def _latest_outages(outages: Iterable[Outage], hosts: Sequence[HostRow]) -> list
 
 
 def _long_pending(state: State) -> Counter[str]:
-    """By host, the releases that were over a day old and still open at the last reset."""
+    """Count, by host, the releases that were over a day old and still open at the last reset."""
     with state.database.connect() as conn:
         last = last_complete_run(state, conn, ResetJob.name)
     waiting: Counter[str] = Counter()

@@ -9,7 +9,7 @@ from jobs.report.totals import DayRow, JobRow, Period
 
 
 @dataclass(frozen=True, kw_only=True)
-class HostRow:
+class HostSummary:
     host: str
     skipped: int  # now
     finished: int
@@ -48,7 +48,7 @@ class Review:
     skipped_on_down_hosts: int  # of the first thousand
     advice: list[Advice]
     days: list[DayRow]
-    hosts: list[HostRow]  # those with the most skipped URLs first
+    hosts: list[HostSummary]  # those with the most skipped URLs first
     timeline: dict[str, list[HostDay]]  # for each of `hosts`, one for each of `days`
     outages: list[OutageRow]
     errors: list[ErrorRow]

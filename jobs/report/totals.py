@@ -94,7 +94,7 @@ class Totals:
         return self._days[day].hosts.get(name, HostDay())
 
     def outages(self, days: Iterable[int]) -> list[Outage]:
-        """Each once, with its end if that is among these days."""
+        """List each outage once, with its end if that is among these days."""
         ends: defaultdict[tuple[str, int], int] = defaultdict(int)
         for day in days:
             for host, began_at, ended_at in self._days[day].outages:

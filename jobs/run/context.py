@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from threading import Event
-from typing import Protocol
 
 import sqlalchemy as sa
 
@@ -25,29 +24,18 @@ from jobs.state.schema import JOB_STATES
 Write = Callable[[sa.Connection], Progress]
 
 
-class Writer(Protocol):
-    """Every write of a run goes through its writer, so a dry run is the same code with another writer."""
-
-    def commit(self, write: Write, *, would: Callable[[], Progress] = Progress) -> None:
-        """Call `write` in a transaction, and commit the progress that it returns along with it.
-
-        A dry run notes the progress that `would` returns instead.
-        """
-
-    def commit_whole(self, write: Write, *, would: Callable[[], Progress], while_waiting: Callable[[], None]) -> None:
-        """The same for a statement over a whole table, which may first have to wait for other such statements."""
-
-
 class DatabaseWriter:
     def __init__(self, database: Database, checkpoint: Checkpoint, stop: Event) -> None:
         self._database, self._checkpoint, self._stop = database, checkpoint, stop
 
     def commit(self, write: Write, *, would: Callable[[], Progress] = Progress) -> None:
+        """Call `write` in a transaction, and commit the progress that it returns. A dry run notes that of `would`."""
         began = time.monotonic()
         self._checkpoint.commit(self._database.transaction(), write)
         self._stop.wait(self._database.dialect.rest_after(time.monotonic() - began))
 
     def commit_whole(self, write: Write, *, would: Callable[[], Progress], while_waiting: Callable[[], None]) -> None:
+        """The same for a statement over a whole table, which may first have to wait for other such statements."""
         self._checkpoint.commit(self._database.long_transaction(while_waiting), write)
 
 
@@ -61,6 +49,10 @@ class DryRunWriter:
 
     def commit_whole(self, write: Write, *, would: Callable[[], Progress], while_waiting: Callable[[], None]) -> None:
         self._checkpoint.record(would())
+
+
+# Every write of a run goes through its writer, so a dry run is the same code with another writer.
+Writer = DatabaseWriter | DryRunWriter
 
 
 @dataclass(kw_only=True)
@@ -89,7 +81,7 @@ class RunContext:
 
     @property
     def has_a_try_left(self) -> bool:
-        """By the job's `retries`. A run by hand is tried once."""
+        """Whether the job's `retries` allow another try. A run by hand is tried once."""
         return not self.checkpoint.is_manual and self.options.has_a_try_left(self.checkpoint.run.tries)
 
     @property

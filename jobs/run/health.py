@@ -8,7 +8,7 @@ from config.schedule import Schedule
 from config.times import format_duration
 from jobs.result import Run
 from jobs.run.plan import LONGEST_WAIT, Decision, missed_because, plan
-from jobs.state.snapshot import JobState, Snapshot, Times
+from jobs.state.snapshot import DueTimes, JobState, Snapshot
 
 OVERDUE_AFTER = timedelta(minutes=1)  # long enough for a standby to take over
 HANGING = "If it hangs, end it. A `timeout` ends such a run by itself, and says that any shorter one is normal."
@@ -26,7 +26,7 @@ class JobHealth:
 
 
 def health_of_jobs(snapshot: Snapshot, now: datetime) -> dict[str, JobHealth]:
-    """For each of our jobs. One that is paused is never in trouble."""
+    """Judge each of our jobs. One that is paused is never in trouble."""
     decisions, found = plan(snapshot, now), {}
     for name, job in snapshot.ours.items():
         decision = decisions.get(name, Decision(job))
@@ -94,7 +94,7 @@ def _while_idle(job: JobState, up_since: datetime, now: datetime) -> JobHealth |
     return JobHealth(job, "overdue", missed_because(job.name, behind_since, now).message)
 
 
-def _lateness(job: JobState, times: Times, up_since: datetime, now: datetime) -> timedelta:
+def _lateness(job: JobState, times: DueTimes, up_since: datetime, now: datetime) -> timedelta:
     """Downtime alone is no trouble for a frequent job."""
     is_excused = times.first < up_since < now and job.schedule.is_frequent(now)
     return now - (up_since if is_excused else times.first)

@@ -26,7 +26,7 @@ from jobs.state.leases import Lease, extend_once, instance_name, lock_order, rev
 from jobs.state.postponed_keys import delete_lists_of, read_lists
 from jobs.state.runs import end_run, has_had_a_run, insert_run, resume_run
 from jobs.state.schema import JOB_STATES
-from jobs.state.snapshot import JobState, Snapshot, Times
+from jobs.state.snapshot import DueTimes, JobState, Snapshot
 from jobs.state.store import StateStore
 from jobs.state.tables import State
 
@@ -174,7 +174,7 @@ class Line:
         """Give history a run for what was missed or is left out. Returns the job without those runs."""
         job, now = decision.job, self._clock()
 
-        def record(times: Times, ending: RunState, why: Failure) -> None:
+        def record(times: DueTimes, ending: RunState, why: Failure) -> None:
             if new := self._first_run_for(state, conn, job, times):
                 run = replace(
                     insert_run(state, conn, new), state=ending, finished_at=now, duration_seconds=0, error=why
@@ -196,7 +196,7 @@ class Line:
             record(decision.missed, "missed", missed_because(job.name, decision.missed.last, now))
         return replace(job, waiting=None, begun=job.begun if job.running_on else None) if decision.refusal else job
 
-    def _first_run_for(self, state: State, conn: sa.Connection, job: JobState, times: Times | None) -> Run | None:
+    def _first_run_for(self, state: State, conn: sa.Connection, job: JobState, times: DueTimes | None) -> Run | None:
         """None if that time has had a run, as when the clock has been put back."""
         assert times is not None
         return None if has_had_a_run(state, conn, job.name, times.last) else self._new_run(job, times.last)

@@ -19,6 +19,6 @@ class Output:
 
     @property
     def last_lines(self) -> tuple[str, ...]:
-        """They leave the machine, so whatever looks like a login inside a URL is masked."""
+        """The lines as they leave the machine, with whatever looks like a login inside a URL masked."""
         lines = (_TOKEN_AS_USER.sub(MASK, mask_credentials(line)) for line in self._lines)
         return tuple(line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..." for line in lines)

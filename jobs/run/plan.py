@@ -11,11 +11,11 @@ from typing import Literal
 from config.times import format_duration
 from jobs.errors import OUT_OF_TURN, TOO_LATE
 from jobs.result import Failure
-from jobs.state.snapshot import GRACE, JobState, Snapshot, Times
+from jobs.state.snapshot import GRACE, DueTimes, JobState, Snapshot
 
 LONGEST_WAIT = timedelta(hours=1)
 
-Place = tuple[datetime, int, tuple[str, ...]]
+PlaceInLine = tuple[datetime, int, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Decision:
     reason: str = ""  # why that run waits, as a sentence
     waiting_for: str | None = None  # the job that is in its way
     refusal: Failure | None = None  # why that run is left out
-    missed: Times | None = None  # the new times, if they came too late to join
+    missed: DueTimes | None = None  # the new times, if they came too late to join
 
 
 def plan(snapshot: Snapshot, now: datetime) -> dict[str, Decision]:
@@ -58,10 +58,10 @@ def _join(job: JobState, now: datetime) -> Decision:
     job = replace(job, served_until=times.last)
     if _is_too_late_to_join(job, times, now):
         return Decision(job, missed=times)
-    return Decision(replace(job, waiting=Times((job.waiting or times).first, times.last)))
+    return Decision(replace(job, waiting=DueTimes((job.waiting or times).first, times.last)))
 
 
-def _is_too_late_to_join(job: JobState, times: Times, now: datetime) -> bool:
+def _is_too_late_to_join(job: JobState, times: DueTimes, now: datetime) -> bool:
     return not job.definition.catches_up and now - times.last > GRACE
 
 
@@ -105,7 +105,7 @@ def _first_ahead(job: JobState, line: Sequence[JobState]) -> JobState | None:
     return min(ahead, key=_place, default=None)
 
 
-def _has_waited_too_long(job: JobState, times: Times, now: datetime) -> bool:
+def _has_waited_too_long(job: JobState, times: DueTimes, now: datetime) -> bool:
     """Rule 3: an hour at most. A command's further tries have no turn to wait for, and count from the last."""
     resumed = job.run_to_resume
     since = resumed.finished_at if job.definition.is_command and resumed else None
@@ -139,7 +139,7 @@ def _holds_a_place(job: JobState, jobs: Sequence[JobState], now: datetime) -> bo
     return not (has_failed_for_good or waits_for_a_long_statement or _has_waited_too_long(job, times, now))
 
 
-def _place(job: JobState) -> Place:
+def _place(job: JobState) -> PlaceInLine:
     """A run's place is the first time that it stands for, and a clean-up's is the last."""
     times = job.in_line
     assert times is not None

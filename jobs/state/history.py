@@ -26,7 +26,7 @@ _ORPHANED = Failure(ORPHANED, "Its process died or stalled. A scheduled run is r
 def recent_runs(
     state: State, conn: sa.Connection, *, job: str | None, limit: int, since: datetime = EPOCH
 ) -> list[Run]:
-    """Newest first. A run is only running while its process has a lease for it."""
+    """Read runs, newest first. A run is only running while its process has a lease for it."""
     holders = live_holders(state, conn)
     runs = newest_runs(state, conn, job=job, limit=limit, since=since)
     holders += live_holders(state, conn)  # a run may have begun or ended between the reads

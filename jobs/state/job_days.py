@@ -75,7 +75,7 @@ def add_runs(state: State, conn: sa.Connection, runs: Iterable[Run]) -> None:
 
 
 def read_job_days(state: State, conn: sa.Connection, first_day: int) -> JobDays:
-    """Of the runs that have been pruned, and of those that are still in history."""
+    """Add up the runs that have been pruned, and those that are still in history."""
     table = state.table(JOB_DAYS)
     query = sa.select(table.c.job, table.c.day, table.c.totals).order_by(table.c.queue, table.c.job, table.c.day)
     query = query.where(find_our_jobs(state, conn, table), table.c.day >= first_day)

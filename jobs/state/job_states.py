@@ -19,7 +19,7 @@ from jobs.state.definitions import Definition
 from jobs.state.leases import Holder
 from jobs.state.runs import read_runs
 from jobs.state.schema import JOB_STATES, LEASES
-from jobs.state.snapshot import JobState, Snapshot, Times
+from jobs.state.snapshot import DueTimes, JobState, Snapshot
 from jobs.state.tables import State
 
 UNTIL_RESUMED = datetime(9999, 1, 1, tzinfo=UTC)
@@ -76,8 +76,8 @@ def _stored_job(row: sa.Row[*tuple[Value, ...]], runs: Mapping[int, Run], *, is_
         last_trigger_at=row.last_trigger_at,
         first_trigger_at=row.first_trigger_at,
         served_until=row.served_until,
-        waiting=Times(row.waiting_first, row.waiting_last) if row.waiting_last else None,
-        begun=Times(row.begun_first, last_time) if row.begun_first and last_time else None,
+        waiting=DueTimes(row.waiting_first, row.waiting_last) if row.waiting_last else None,
+        begun=DueTimes(row.begun_first, last_time) if row.begun_first and last_time else None,
         scheduled_run=scheduled_run,
         manual_run=manual_run,
         whole_since=row.whole_since,

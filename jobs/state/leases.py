@@ -30,7 +30,7 @@ def instance_name() -> str:
 
 
 def own_lease_name(queue: str, job: str) -> str:
-    """For a job that does not share the queue's lease, which has the queue's name."""
+    """The name of the lease of a job that does not share the queue's."""
     return f"{queue[:120]}/{job}"  # the column holds 191 characters
 
 

@@ -114,7 +114,7 @@ def refuse_to_stop_subscribers(database: Database, schema: str | None) -> None:
 
 
 def refuse_row_security(state: State) -> None:
-    """Without a policy the tables would seem empty."""
+    """Raise if our tables have row-level security and no policy. They would seem empty."""
     with state.database.connect() as conn:
         for name in (VERSION_TABLE, *(table.name for table in TABLES.tables.values())):
             allowed = state.database.dialect.row_security(conn, name, state.schema)
@@ -204,7 +204,7 @@ def table_definitions(database: Database, schema: str | None) -> list[str]:
 
 
 def _upgrade(schema: str | None, target: str, **options: object) -> None:
-    """Without a `connection` among the options, the statements are only written out."""
+    """Run the migrations. Without a `connection` among the options, the statements are only written out."""
     from alembic import command
     from alembic.util import CommandError
 

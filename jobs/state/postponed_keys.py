@@ -23,7 +23,7 @@ def delete_list(state: State, conn: sa.Connection, list_id: int) -> None:
 
 
 def delete_lists_of(state: State, conn: sa.Connection, run_ids: Collection[int]) -> None:
-    """By their own ids, so that the statement locks no list of another job's run."""
+    """Delete these runs' lists by their own ids, so that the statement locks no list of another job's run."""
     table = state.table(POSTPONED_KEYS)
     for list_id in conn.scalars(sa.select(table.c.id).where(table.c.run_id.in_(run_ids))).all():
         delete_list(state, conn, list_id)

@@ -36,7 +36,7 @@ def insert_facts(state: State, conn: sa.Connection, run_id: int, facts: RunFacts
 
 
 def change_facts(state: State, conn: sa.Connection, run_id: int, change: Callable[[RunFacts], RunFacts]) -> None:
-    """Only the holder of the run's lease writes its row, so there is no race to insert it."""
+    """Change a run's facts. Only the holder of its lease does, so there is no race to insert the row."""
     table = state.table(RUN_FACTS)
     stored = conn.scalar(sa.select(table.c.facts).where(table.c.run_id == run_id).with_for_update())
     if (facts := change(before := load_facts(stored))) == before:

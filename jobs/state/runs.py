@@ -148,7 +148,7 @@ def storable(message: str) -> str:
 
 
 def _read(state: State, conn: sa.Connection, where: Condition, limit: int | None) -> list[Run]:
-    """Newest first."""
+    """Read the runs, newest first."""
     runs, facts = state.table(RUNS), state.table(RUN_FACTS)
     query = sa.select(runs, (runs.c.retry_at - state.database.clock).label("retry_in_ms"), facts.c.facts)
     query = query.outerjoin_from(runs, facts, facts.c.run_id == runs.c.id)

@@ -17,7 +17,7 @@ GRACE = timedelta(minutes=5)  # by which a run may be late and still count as on
 _WRONG_CLOCK = timedelta(hours=3)
 
 
-class Times(NamedTuple):
+class DueTimes(NamedTuple):
     """The scheduled times that one run stands for."""
 
     first: datetime
@@ -43,8 +43,8 @@ class JobState:
     first_trigger_at: datetime | None = None
 
     served_until: datetime | None = None  # the last time that has joined the line, or has been missed
-    waiting: Times | None = None  # of the run that has joined the line, and has not begun
-    begun: Times | None = None  # of `scheduled_run`, unless that is over
+    waiting: DueTimes | None = None  # of the run that has joined the line, and has not begun
+    begun: DueTimes | None = None  # of `scheduled_run`, unless that is over
     scheduled_run: Run | None = None  # the last one, unless it has succeeded
     manual_run: Run | None = None  # likewise
     whole_since: datetime | None = None  # since when it has been running whole statements
@@ -73,11 +73,11 @@ class JobState:
         return [run for run in (self.scheduled_run, self.manual_run) if run]
 
     @property
-    def in_line(self) -> Times | None:
+    def in_line(self) -> DueTimes | None:
         """The times of the run that is waiting. One that was interrupted is waiting again."""
         if self.running_on or not self.begun:
             return self.waiting
-        return Times(self.begun.first, (self.waiting or self.begun).last)
+        return DueTimes(self.begun.first, (self.waiting or self.begun).last)
 
     @property
     def half_done_run(self) -> Run | None:
@@ -105,7 +105,7 @@ class JobState:
         first = self.schedule.next_after(max(known)) if known and self.scheduled_since else None
         return first if first and first <= now else None
 
-    def new_times(self, now: datetime) -> Times | None:
+    def new_times(self, now: datetime) -> DueTimes | None:
         """The times that have passed, and have neither joined the line nor been missed."""
         if self.scheduled_since is None:
             return None
@@ -114,13 +114,13 @@ class JobState:
             if last is None or (self.served_until and last <= self.served_until):
                 return None
             first = self.first_trigger_at or last
-            return Times(last if self.served_until and first <= self.served_until else first, last)
+            return DueTimes(last if self.served_until and first <= self.served_until else first, last)
         served = max(self.scheduled_since, self.served_until or self.scheduled_since)
         served = served if self._trusted([served], now) else now - GRACE
         first_time = self.schedule.next_after(served)
         if first_time is None or first_time > now:
             return None
-        return Times(first_time, self.schedule.latest(after=served, until=now) or first_time)
+        return DueTimes(first_time, self.schedule.latest(after=served, until=now) or first_time)
 
     def _trusted(self, times: Sequence[datetime | None], now: datetime) -> list[datetime]:
         """A time that lies far ahead came from a clock that was wrong, and must not hold up the runs until then."""

@@ -12,7 +12,7 @@ from jobs.db.footprint import mentioned
 from jobs.db.table import Table, as_text
 from jobs.errors import Contention, DatabaseError, Denied, ReadOnly, TooSlow, Unreachable
 from jobs.statements.functions import REPEATABLE
-from jobs.statements.text import Doubt, Parts, Whole, function_doubt
+from jobs.statements.text import Hazard, Parts, Unbatched, function_hazard
 from jobs.sweep.change import Change, Delete, Update, users_condition, without_index
 
 _ROW_ID_NAMES = {"rowid", "oid", "_rowid_", "_rowid"}  # SQLite's and MySQL's other names for an integer primary key
@@ -42,94 +42,94 @@ _MYSQL_ON_UPDATE = """
 @dataclass(frozen=True)
 class Batched:
     change: Change
-    doubts: Sequence[Doubt]  # which `batches: on` has set aside
+    hazards: Sequence[Hazard]  # which `batches: on` has set aside
     is_safe_to_count: bool  # planning or evaluating its condition can call nothing that writes
 
 
-def choose_way(
+def choose_mode(
     database: Database, catalogue: Catalogue, parts: Parts, functions: Sequence[str], *, is_asked_for: bool
-) -> Batched | Whole:
+) -> Batched | Unbatched:
     """`functions` are those of the user's own that the statement may call."""
     with database.connect() as conn:
         name = _ordinary_table(conn, parts.schema, parts.table)
         if name is None:
-            return Whole(f"`{parts.table}` is a view, or otherwise no ordinary table")
+            return Unbatched(f"`{parts.table}` is a view, or otherwise no ordinary table")
         table = Table(database, conn, parts.schema, name, alias=parts.alias)
         table.require_policy(parts.verb)
         key = table.find_key(conn)
         if key is None:
-            return Whole(f"`{table.name}` has no usable key", table.key_remedy)
+            return Unbatched(f"`{table.name}` has no usable key", table.key_remedy)
         changed = _changed_columns(conn, table, parts)
         if column := next((name for name in key.names if name.casefold() in changed), None):
-            return Whole(f"it changes the key column `{column}`")
+            return Unbatched(f"it changes the key column `{column}`")
         if not table.is_transactional:
-            return Whole(f"`{table.name}` has no transactions, so a batch cannot commit together with its position")
+            return Unbatched(f"`{table.name}` has no transactions, so a batch cannot commit together with its position")
         if _has_heirs(conn, table):
-            return Whole(f"other tables inherit from `{table.name}`, and may repeat its keys")
-        found = (*parts.doubts, *map(function_doubt, functions), *_doubts(conn, catalogue, table, parts, changed))
-        doubts = list(dict.fromkeys(found))
-    if doubts and not is_asked_for:
-        return Whole(doubts[0].reason, f"With `-- batches: on` it runs in batches. {assumed(doubts)}")
+            return Unbatched(f"other tables inherit from `{table.name}`, and may repeat its keys")
+        found = (*parts.hazards, *map(function_hazard, functions), *_hazards(conn, catalogue, table, parts, changed))
+        hazards = list(dict.fromkeys(found))
+    if hazards and not is_asked_for:
+        return Unbatched(hazards[0].reason, f"With `-- batches: on` it runs in batches. {assumed(hazards)}")
     condition = users_condition(parts.condition)
     write = Update(assignments=parts.assignments) if parts.verb == "UPDATE" else Delete()
     # On MySQL a hint keeps the server on the key, and `IS TRUE` would hide the zero dates that `IS NULL` finds.
     recheck = condition if database.url.family == "mysql" else without_index(condition)
     # MySQL refuses `text_column = 0` in a write, while a read takes it as true. So the write has the condition too.
     change = Change(table=table, key=key, condition=condition, write=write, recheck=recheck, guard=recheck)
-    return _unless_refused(Batched(change, doubts, is_safe_to_count=not (parts.doubts or functions)))
+    return _unless_refused(Batched(change, hazards, is_safe_to_count=not (parts.hazards or functions)))
 
 
-def assumed(doubts: Sequence[Doubt]) -> str:
-    return f"That assumes that {'; and that '.join(doubt.assumption for doubt in doubts)}."
+def assumed(hazards: Sequence[Hazard]) -> str:
+    return f"That assumes that {'; and that '.join(hazard.assumption for hazard in hazards)}."
 
 
-def _unless_refused(way: Batched) -> Batched | Whole:
+def _unless_refused(mode: Batched) -> Batched | Unbatched:
     """A server may call a function while it plans, so a statement that has one is only tried on its key."""
-    change, table = way.change, way.change.table
+    change, table = mode.change, mode.change.table
     try:
         table.require_policy("UPDATE")  # PostgreSQL applies these policies to a locking read
         with suppress(ReadOnly), table.database.connect() as conn:
             change.verify_locking(conn)
-            if way.is_safe_to_count:
+            if mode.is_safe_to_count:
                 change.verify_write(conn)
     except (Unreachable, TooSlow, Contention):
         raise
     except Denied:
         remedy = f"Let it SELECT and UPDATE `{table.name}`: a batch locks its rows before it changes them."
-        return Whole("this account may not lock the rows of a batch", remedy)
+        return Unbatched("this account may not lock the rows of a batch", remedy)
     except DatabaseError as error:
-        return Whole("the server does not accept it in the form of a batch", error.cause)
-    return way
+        return Unbatched("the server does not accept it in the form of a batch", error.cause)
+    return mode
 
 
-def _doubts(
+def _hazards(
     conn: sa.Connection, catalogue: Catalogue, table: Table, parts: Parts, changed: set[str]
-) -> Iterator[Doubt]:
+) -> Iterator[Hazard]:
     name, event = table.name.casefold(), parts.verb.lower()
     own_names = {column.casefold() for column in table.info} | _ROW_ID_NAMES
     for word in sorted(parts.columns_read - own_names):
         if word.upper() not in REPEATABLE[table.database.url.family]:  # such as UTC_TIMESTAMP, with no brackets
-            yield Doubt(f"`{word}` is no column of `{table.name}`", f"`{word}` is the same for a row each time")
+            yield Hazard(f"`{word}` is no column of `{table.name}`", f"`{word}` is the same for a row each time")
     reached = _reached_by_cascades(catalogue, name) if event == "delete" else set()
     harmless = f"what a trigger does for one row of `{table.name}` makes no difference to another"
     if catalogue.triggers_on(name, event):
-        yield Doubt(f"`{table.name}` has a trigger or a rule", f"{harmless}, and it may fire once for each batch")
+        yield Hazard(f"`{table.name}` has a trigger or a rule", f"{harmless}, and it may fire once for each batch")
     elif may_hide_triggers(conn, table):
-        yield Doubt(f"MySQL shows the triggers of `{table.name}` only to an account with the TRIGGER grant", harmless)
+        yield Hazard(f"MySQL shows the triggers of `{table.name}` only to an account with the TRIGGER grant", harmless)
     for child in sorted(reached):
         if catalogue.triggers_on(child, "delete") or catalogue.triggers_on(child, "update"):
-            yield Doubt(f"a foreign key leads to `{child}`, which has a trigger", harmless)
+            yield Hazard(f"a foreign key leads to `{child}`, which has a trigger", harmless)
     relatives = catalogue.with_relatives(name)
     if any(key.child in relatives and key.parent in relatives | reached for key in catalogue.foreign_keys):
-        yield Doubt(
+        yield Hazard(
             f"a foreign key ties the rows of `{table.name}` to each other", "no row that it changes is tied to another"
         )
     for column in sorted(mentioned(changed, " ".join(_unique_indexes(conn, table)))):
-        yield Doubt(f"a unique index or a key covers `{column}`", f"no two rows collide on `{column}`, in any order")
+        yield Hazard(f"a unique index or a key covers `{column}`", f"no two rows collide on `{column}`, in any order")
     if table.has_row_security:
-        yield Doubt(f"`{table.name}` has row-level security", "its policies look only at the row itself")
+        yield Hazard(f"`{table.name}` has row-level security", "its policies look only at the row itself")
     if conn.dialect.name == "postgresql" and not _writes_iso_dates(conn):
-        yield Doubt("the server's DateStyle is not ISO, which batches use", "it turns no date or time into text")
+        yield Hazard("the server's DateStyle is not ISO, which batches use", "it turns no date or time into text")
 
 
 def _ordinary_table(conn: sa.Connection, schema: str | None, name: str) -> str | None:

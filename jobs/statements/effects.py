@@ -8,7 +8,7 @@ from config.jobfiles.sql_refusals import WRITING_VERBS
 from config.jobfiles.sql_script import Block, Statement
 from jobs.db.catalogue import Catalogue
 from jobs.db.footprint import ANY_TABLE, Footprint, Tracer, events_of, mentioned
-from jobs.statements.text import Parts, Whole
+from jobs.statements.text import Parts, Unbatched
 
 _TRANSACTION_VERBS = ("BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT", "SAVEPOINT", "RELEASE")
 _MAINTENANCE_VERBS = ("VACUUM", "ANALYZE", "ANALYSE", "REINDEX", "CLUSTER", "OPTIMIZE", "REPAIR", "CHECK", "REFRESH")
@@ -25,7 +25,7 @@ _SESSION_WORDS = re.compile(
 
 
 def users_functions(statement: Statement, catalogue: Catalogue) -> list[str]:
-    """Those that the statement may call. On PostgreSQL that includes operators, and `row.name` for `name(row)`."""
+    """The user's functions that it may call. On PostgreSQL that includes operators, and `row.name` for `name(row)`."""
     tokens = statement.tokens
     called = [token.text for token, following in pairwise(tokens) if following.text == "("]
     called += [token.text for before, token in pairwise(tokens) if before.text == "."]
@@ -34,18 +34,18 @@ def users_functions(statement: Statement, catalogue: Catalogue) -> list[str]:
 
 
 def footprint_of(
-    statement: Statement, form: Parts | Whole, catalogue: Catalogue, declared_tables: Collection[str] | None
+    statement: Statement, form: Parts | Unbatched, catalogue: Catalogue, declared_tables: Collection[str] | None
 ) -> Footprint:
     tracer, code = Tracer(catalogue, declared_tables), _code(statement)
     calls_hidden_code = bool(users_functions(statement, catalogue))
-    if isinstance(form, Whole):
+    if isinstance(form, Unbatched):
         footprint = tracer.of_text(code)
         # Such as a VACUUM of the whole database, or DROP SCHEMA. CREATE reaches no table that it does not name.
         if statement.verb in (*_MAINTENANCE_VERBS, "DROP", "ALTER") and not footprint.tables:
             footprint = Footprint(frozenset(declared_tables or [ANY_TABLE]))
     else:
         footprint = tracer.of_tables([form.table.casefold()], {form.verb.lower()})
-        footprint |= tracer.of_tables(mentioned(catalogue.tables, code)) if form.doubts else Footprint()
+        footprint |= tracer.of_tables(mentioned(catalogue.tables, code)) if form.hazards else Footprint()
         footprint |= tracer.of_hidden_code() if calls_hidden_code else Footprint()
     return footprint | _by_its_own_verbs(statement, calls_hidden_code=calls_hidden_code)
 
@@ -84,7 +84,7 @@ def is_atomic(block: Block, footprint: Footprint, catalogue: Catalogue) -> bool:
 
 
 def _code(statement: Statement) -> str:
-    """Without comments and strings, except where those hold SQL or a table's name."""
+    """Its text without comments and strings, except where those hold SQL or a table's name."""
     kept = [statement.pieces[0].text]
     for before, piece in pairwise(statement.pieces):
         follows_a_keyword = before.word in ("FROM", "UPDATE", "INTO", "JOIN", "TABLE")

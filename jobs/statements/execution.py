@@ -73,7 +73,7 @@ class Execution:
 
     def run(self, blocks: Sequence[PlannedBlock]) -> Report:
         """`blocks` are those that are still to run."""
-        for is_batched, group in groupby(blocks, lambda block: isinstance(block.way, Batched)):
+        for is_batched, group in groupby(blocks, lambda block: isinstance(block.mode, Batched)):
             if not is_batched:
                 try:
                     self._run_on_one_session(list(group))
@@ -94,12 +94,12 @@ class Execution:
                 self._checkpoint.record(Progress(steps=self._failed_steps))
 
     def _run_in_batches(self, block: PlannedBlock) -> Report:
-        assert isinstance(block.way, Batched)
+        assert isinstance(block.mode, Batched)
         [statement], began, checkpoint = block.statements, time.monotonic(), self._checkpoint
         step = StepResult(line=statement.line, status="failure")
         try:
             report = sweep(
-                self._ctx, self._throttles, block.way.change, rows_of_earlier_steps=self._rows_before(statement)
+                self._ctx, self._throttles, block.mode.change, rows_of_earlier_steps=self._rows_before(statement)
             )
         except (DatabaseError, TimedOut) as error:
             if not isinstance(error, Unreachable):

@@ -17,7 +17,7 @@ from jobs.run.job import Job
 from jobs.statements.batchable import Batched, assumed
 from jobs.statements.execution import Execution, refuse_if_in_doubt
 from jobs.statements.plan import PlannedBlock, Planner
-from jobs.statements.text import DROP_THE_LIMIT, Whole
+from jobs.statements.text import DROP_THE_LIMIT, Unbatched
 from jobs.sweep.change import Change
 from jobs.sweep.loop import sweep
 from jobs.sweep.throttle import Throttles
@@ -50,7 +50,7 @@ class SqlJob(Job):
     def findings(self, now: datetime) -> Iterator[Finding]:
         planner = self._planner()
         unplanned = planner.vet()
-        yield from self._findings_on_ways(planner.plan())
+        yield from self._findings_on_modes(planner.plan())
         if danger := self._danger_to_held_urls(planner):
             yield Finding("warning", self.name, f"A run would be left out now. {danger}")
         elif self._urls_to_spare(planner):
@@ -81,17 +81,17 @@ class SqlJob(Job):
             raise DeletesHeld(f"It was left out. {danger}")
         blocks = planner.plan(position)
         report = Execution(ctx, self._script, self._database, self._throttles, self._masker()).run(blocks)
-        has_a_limit = any(isinstance(block.way, Whole) and block.way.remedy == DROP_THE_LIMIT for block in blocks)
+        has_a_limit = any(isinstance(block.mode, Unbatched) and block.mode.remedy == DROP_THE_LIMIT for block in blocks)
         return replace(report, remarks=(f"It has a LIMIT. {DROP_THE_LIMIT}",)) if has_a_limit else report
 
     def dry_run(self, ctx: RunContext) -> Report:
         """It counts rows only where reading them can set nothing off, and no earlier step would have changed them."""
         planner = self._planner()
         unplanned, (first, *others) = planner.vet(), planner.plan()
-        if isinstance(first.way, Batched) and first.way.is_safe_to_count and not others:
-            return sweep(ctx, self._throttles, first.way.change)
+        if isinstance(first.mode, Batched) and first.mode.is_safe_to_count and not others:
+            return sweep(ctx, self._throttles, first.mode.change)
         planned = self._could_not_plan(unplanned) if unplanned else "The server has planned it."
-        why = f", because {first.way.reason}" if isinstance(first.way, Whole) and not others else ""
+        why = f", because {first.mode.reason}" if isinstance(first.mode, Unbatched) and not others else ""
         how = f"It would run whole{why}, so its" if why else "Its"
         return Report(remarks=(planned, f"{how} rows cannot be counted."))
 
@@ -120,7 +120,7 @@ class SqlJob(Job):
     def _planner(self) -> Planner:
         return Planner(self._script, self._database, f"RECRAWL_SQL_JOBS: {self._path}")
 
-    def _findings_on_ways(self, blocks: Sequence[PlannedBlock]) -> Iterator[Finding]:
+    def _findings_on_modes(self, blocks: Sequence[PlannedBlock]) -> Iterator[Finding]:
         if len(self._script.statements) > 1:
             steps = counted(len(self._script.statements), "step")
             why_not = self._script.why_not_one_transaction
@@ -128,20 +128,22 @@ class SqlJob(Job):
             how = how if self._database.url.family == "postgresql" else ""
             yield Finding("ok", self.name, f"Its {steps} run in order{how}.")
         for block in blocks:
-            statement, way = block.statements[0], block.way
+            statement, mode = block.statements[0], block.mode
             subject = (
                 "It" if len(self._script.statements) == 1 else f"Step {statement.number + 1} (line {statement.line})"
             )
-            if isinstance(way, Batched):
-                how = f"{subject} runs in batches, in the order of ({', '.join(way.change.key.names)})"
+            if isinstance(mode, Batched):
+                how = f"{subject} runs in batches, in the order of ({', '.join(mode.change.key.names)})"
                 why = (
-                    f", as `batches: on` asks. {assumed(way.doubts)}" if way.doubts else ": no row depends on another."
+                    f", as `batches: on` asks. {assumed(mode.hazards)}"
+                    if mode.hazards
+                    else ": no row depends on another."
                 )
                 yield Finding("ok", self.name, how + why)
             elif subject == "It" or statement.verb in ("UPDATE", "DELETE"):
                 locks = "It holds its locks until it ends, as it did under cron."
                 yield Finding(
-                    "warning", self.name, f"{subject} runs whole, because {way.reason}. {locks} {way.remedy}".rstrip()
+                    "warning", self.name, f"{subject} runs whole, because {mode.reason}. {locks} {mode.remedy}".rstrip()
                 )
 
     def _could_not_plan(self, statements: Sequence[Statement]) -> str:

@@ -24,11 +24,11 @@ from jobs.errors import (
 )
 from jobs.position import START, Position
 from jobs.statements import effects, vetting
-from jobs.statements.batchable import Batched, choose_way
-from jobs.statements.text import Parts, Whole, judge
+from jobs.statements.batchable import Batched, choose_mode
+from jobs.statements.text import Parts, Unbatched, judge
 from jobs.sweep.change import Change, Update
 
-_IN_A_SCRIPT = Whole(
+_IN_A_SCRIPT = Unbatched(
     "the job has several statements",
     "With `-- batches: on`, each UPDATE or DELETE of one table runs in batches. That assumes that no row is lost if "
     "it changes between two steps.",
@@ -46,7 +46,7 @@ class Recovery(Enum):
 @dataclass(frozen=True)
 class PlannedBlock:
     statements: Block
-    way: Batched | Whole
+    mode: Batched | Unbatched
     recovery: Recovery
 
 
@@ -70,7 +70,7 @@ class Planner:
         return reduce(or_, self._footprints, Tracer(self._catalogue).of_tables(self._declared or ()))
 
     def why_it_may_delete(self, held: Change) -> str | None:
-        """For a clean-up. It completes "It could delete skipped URLs, because ...". `held` finds those."""
+        """Complete "This clean-up could delete skipped URLs, because ...". `held` finds those."""
         name = held.table.name.casefold()
         for statement, form, footprint in zip(self._script.statements, self._forms, self._footprints, strict=True):
             if not (footprint.deletes and footprint.overlaps(Footprint(frozenset([name])))):
@@ -134,12 +134,12 @@ class Planner:
                 "may have changed since. The job waits for its next time."
             )
         # A statement that has begun in batches must end in them, whatever has changed since.
-        ways = [
-            self._way(block, has_begun=bool(position.cursor) and block[0].number == position.step) for block in blocks
+        modes = [
+            self._mode(block, has_begun=bool(position.cursor) and block[0].number == position.step) for block in blocks
         ]
         if script.options.batches and position == START:
-            self._refuse_if_none_is_batched(ways)
-        return list(map(PlannedBlock, blocks, ways, map(self._recovery, blocks)))
+            self._refuse_if_none_is_batched(modes)
+        return list(map(PlannedBlock, blocks, modes, map(self._recovery, blocks)))
 
     def _recovery(self, block: Block) -> Recovery:
         if self._script.needs_our_transaction:  # A SET could keep us from writing the checkpoint.
@@ -159,7 +159,7 @@ class Planner:
             return False
         try:
             with suppress(ReadOnly):  # MySQL plans no write on a replica, where a dry run can still count
-                retry_on_lock(partial(vetting.have_planned, self._database, statement.text), self._database.timeout)
+                retry_on_lock(partial(vetting.ask_for_a_plan, self._database, statement.text), self._database.timeout)
         except DatabaseError as error:
             if is_binding or isinstance(error, Unreachable | TooSlow | Contention):
                 raise
@@ -178,37 +178,37 @@ class Planner:
                 "Put this body in a procedure, and CALL that here."
             )
 
-    def _way(self, block: Block, *, has_begun: bool) -> Batched | Whole:
+    def _mode(self, block: Block, *, has_begun: bool) -> Batched | Unbatched:
         statement, option = block[0], self._script.options.batches
         form = self._forms[statement.number]
         if len(block) > 1:
-            return _IN_A_SCRIPT if self._script.needs_our_transaction else Whole("it is inside a transaction")
-        if isinstance(form, Whole):
+            return _IN_A_SCRIPT if self._script.needs_our_transaction else Unbatched("it is inside a transaction")
+        if isinstance(form, Unbatched):
             return form
         if not (has_begun or option):
             if option is False:
-                return Whole("it has `batches: off`")
+                return Unbatched("it has `batches: off`")
             if len(self._script.blocks) > 1:
                 return _IN_A_SCRIPT
         if not has_begun and self._has_a_session():
-            return Whole("the script depends on the state of its session, which batches do not share")
-        return self._way_on_its_table(statement, form, is_asked_for=has_begun or bool(option))
+            return Unbatched("the script depends on the state of its session, which batches do not share")
+        return self._mode_on_its_table(statement, form, is_asked_for=has_begun or bool(option))
 
-    def _way_on_its_table(self, statement: Statement, parts: Parts, *, is_asked_for: bool) -> Batched | Whole:
+    def _mode_on_its_table(self, statement: Statement, parts: Parts, *, is_asked_for: bool) -> Batched | Unbatched:
         functions = effects.users_functions(statement, self._catalogue)
-        choose = partial(choose_way, self._database, self._catalogue, parts, functions, is_asked_for=is_asked_for)
+        choose = partial(choose_mode, self._database, self._catalogue, parts, functions, is_asked_for=is_asked_for)
         try:
             return retry_on_lock(choose, self._database.timeout)
         except Denied as error:
             raise Denied(f"{self._place_of(statement)}: {error.cause}", error.remedy) from None
 
-    def _refuse_if_none_is_batched(self, ways: list[Batched | Whole]) -> None:
-        pairs = zip(self._script.blocks, ways, strict=True)
-        whole = [(block[0], way) for block, way in pairs if isinstance(way, Whole)]
-        if len(whole) == len(ways):
-            statement, way = next((pair for pair in whole if pair[0].verb in ("UPDATE", "DELETE")), whole[0])
-            advice = f"Remove that option. {way.remedy}".rstrip()
-            raise MappingError(f"{self._place_of(statement)}: it has `batches: on`, but {way.reason}. {advice}")
+    def _refuse_if_none_is_batched(self, modes: list[Batched | Unbatched]) -> None:
+        pairs = zip(self._script.blocks, modes, strict=True)
+        whole = [(block[0], mode) for block, mode in pairs if isinstance(mode, Unbatched)]
+        if len(whole) == len(modes):
+            statement, mode = next((pair for pair in whole if pair[0].verb in ("UPDATE", "DELETE")), whole[0])
+            advice = f"Remove that option. {mode.remedy}".rstrip()
+            raise MappingError(f"{self._place_of(statement)}: it has `batches: on`, but {mode.reason}. {advice}")
 
     def _has_a_session(self) -> bool:
         return len(self._script.blocks) > 1 and self._shares_state()

@@ -37,7 +37,7 @@ DROP_THE_LIMIT = (
 )
 
 
-class Doubt(NamedTuple):
+class Hazard(NamedTuple):
     """Why batches might not leave what the whole statement leaves."""
 
     reason: str  # it completes "It runs whole, because ..."
@@ -45,7 +45,7 @@ class Doubt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Whole:
+class Unbatched:
     """The statement is sent as it stands. The reason completes "It runs whole, because ..."."""
 
     reason: str
@@ -67,15 +67,15 @@ class Parts:
     assigned_columns: tuple[str, ...]
     condition: str | None  # what follows WHERE
     columns_read: frozenset[str]  # case-folded
-    doubts: tuple[Doubt, ...]
+    hazards: tuple[Hazard, ...]
 
 
 class _NotBatchable(Exception):
-    """Its arguments are those of `Whole`."""
+    """Its arguments are those of `Unbatched`."""
 
 
-def judge(statement: Statement, family: Family) -> Parts | Whole:
-    """Whole, unless the statement has one table to walk, and no clause that a batch would lose."""
+def judge(statement: Statement, family: Family) -> Parts | Unbatched:
+    """Unbatched, unless the statement has one table to walk, and no clause that a batch would lose."""
     try:
         if family == "mysql" and any(piece.is_executable_comment for piece in statement.pieces):
             raise _NotBatchable("it has a /*! comment, whose text the server runs")
@@ -84,7 +84,7 @@ def judge(statement: Statement, family: Family) -> Parts | Whole:
         _check_clauses(tree)
         return _cut(statement, family, tree)
     except _NotBatchable as reason:
-        return Whole(*reason.args)
+        return Unbatched(*reason.args)
 
 
 def _check_opening(statement: Statement, family: Family) -> None:
@@ -131,22 +131,22 @@ def _check_clauses(tree: exp.Update | exp.Delete) -> None:
         raise _NotBatchable(_NOT_UNDERSTOOD)
 
 
-def _doubts(tokens: list[Piece], tree: exp.Update | exp.Delete, family: Family) -> Iterator[Doubt]:
+def _hazards(tokens: list[Piece], tree: exp.Update | exp.Delete, family: Family) -> Iterator[Hazard]:
     """Anything but the row's own columns, constants, the clock and the functions on our list."""
     words = {token.word for token in tokens}
     is_in_a_table = any(node.args.get("field") for node in tree.find_all(exp.In))  # SQLite's `id IN other_table`
     if words & {"SELECT", "TABLE"} or is_in_a_table:
-        yield Doubt("it has a subquery", "the subquery's answer does not change in the course of a run")
+        yield Hazard("it has a subquery", "the subquery's answer does not change in the course of a run")
     if (family == "mysql" and words & {"@", "@@", ":="}) or tree.find(exp.NextValueFor):
-        yield Doubt("it uses a variable or a sequence", "its value is the same each time that a row is looked at")
+        yield Hazard("it uses a variable or a sequence", "its value is the same each time that a row is looked at")
     for before, token, following in zip(tokens, tokens[1:], tokens[2:], strict=False):
         is_call = following.text == "(" and (token.is_quoted_name or BARE_NAME.fullmatch(token.text))
         if is_call and (before.text == "." or token.word not in REPEATABLE[family]):
-            yield function_doubt(token.text[:64])
+            yield function_hazard(token.text[:64])
 
 
-def function_doubt(name: str) -> Doubt:
-    return Doubt(f"it calls {name}()", f"{name}() changes nothing, and gives a row the same result each time")
+def function_hazard(name: str) -> Hazard:
+    return Hazard(f"it calls {name}()", f"{name}() changes nothing, and gives a row the same result each time")
 
 
 def _cut(statement: Statement, family: Family, tree: exp.Update | exp.Delete) -> Parts:
@@ -174,7 +174,7 @@ def _cut(statement: Statement, family: Family, tree: exp.Update | exp.Delete) ->
         assigned_columns=tuple(assigned),
         condition=text(conditions[0]) if conditions else None,
         columns_read=frozenset(column.name.casefold() for column in own_columns),
-        doubts=tuple(dict.fromkeys(_doubts(statement.tokens, tree, family))),
+        hazards=tuple(dict.fromkeys(_hazards(statement.tokens, tree, family))),
     )
 
 

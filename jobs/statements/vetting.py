@@ -22,7 +22,7 @@ _LATIN1_COLUMNS = """
     WHERE table_schema = DATABASE() AND LOWER(table_name) IN :tables AND character_set_name = 'latin1'"""
 
 
-def have_planned(database: Database, sql: str) -> None:
+def ask_for_a_plan(database: Database, sql: str) -> None:
     """Raises the server's objection. The statement must call no function of the user's: planning may call it."""
     with database.connect() as conn:
         if database.url.family == "mysql":
@@ -60,7 +60,7 @@ def refuse_ambiguous_text(database: Database, statement: Statement, tables: Coll
 
 
 def remedy_for(error: DatabaseError) -> str | None:
-    """For the errors that come from our being another client than the one that cron ran."""
+    """The remedy, if the error comes from our being another client than the one that cron ran."""
     if "Illegal mix of collations" in error.cause:
         return f"{_SET_NAMES}, such as `SET NAMES latin1;`, or name the column's collation with COLLATE."
     if re.search("no such (function|module|table: generate_series)", error.cause):

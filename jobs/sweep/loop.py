@@ -54,7 +54,7 @@ class Refusals:
         return self.failed % _ENOUGH_TO_JUDGE == 0
 
     def most_rows_fail(self, *, written: int, untried: int) -> bool:
-        """Then the fault is not in the rows, and trying each one would only load the server."""
+        """Whether the fault is not in the rows, so that trying each one would only load the server."""
         likely_to_fail = untried * self.failed / (self.failed + self.passed)
         return self.failed + likely_to_fail > written + untried - likely_to_fail
 

@@ -37,7 +37,7 @@ class Pace:
 
     @property
     def size(self) -> int:
-        """For a batch that lists its keys."""
+        """The size of the next batch that lists its keys."""
         return min(self.rows_in_time, self._largest)
 
     def cut(self, keys: Sequence[Key]) -> list[Sequence[Key]]:
@@ -61,14 +61,14 @@ class Pace:
             self._resize(min(round(rows * target / max(work, 1e-6)), most))
 
     def halve(self) -> None:
-        """For when a batch has met a lock."""
+        """Make the batches smaller, because one has met a lock."""
         self._resize(max(self.size / 2, min(self.size, _FEWEST_AFTER_A_LOCK)))
 
     def shrink_to_one_row(self) -> None:
         self._resize(1)
 
     def _estimate_fixed_cost(self) -> None:
-        """From the smallest and the largest of the recent batches. It counts only if none of them was quick."""
+        """Compare the smallest and the largest of the recent batches. It counts only if none of them was quick."""
         recent = list(self._recent)
         smallest, largest, quickest = min(recent), max(recent), min(each.seconds for each in recent)
         if largest.rows >= 2 * smallest.rows:

@@ -66,7 +66,7 @@ class Pager:
         yield from self._pages_in_strides(after, upto)
 
     def read(self, keys: Sequence[Key], *conditions: Condition) -> Page:
-        """Those of `keys` that exist and meet `conditions`, in key order."""
+        """Read those of `keys` that exist and meet `conditions`, in key order."""
         return retry_on_lock(lambda: self._read(sa.and_(*conditions, self.key.among(keys)), self.key.name, None))
 
     @cached_property

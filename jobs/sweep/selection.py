@@ -45,7 +45,7 @@ class Selection(Protocol):
         """Batches in key order, of up to `size()` keys. Yield None after each read, so that a throttle can act."""
 
     def batch_again(self, keys: Sequence[Key]) -> Batch:
-        """For keys that were chosen before and put off. Leave out those that no longer match."""
+        """Make a batch of keys that were chosen before and put off. Leave out those that no longer match."""
 
 
 class EveryRow:

@@ -50,7 +50,7 @@ class Connected:
 
 
 def connect(session: Session, config: Config, *, writes: bool = True) -> Connected:
-    """For a command that changes things. A variable that this shell leaves unset takes the daemon's value."""
+    """Connect for a command that changes things. A variable that this shell leaves unset takes the daemon's value."""
     assembly = session.open(config)
     if writes:
         assembly.store.upgrade()  # only then can the daemons' settings be read
@@ -58,7 +58,7 @@ def connect(session: Session, config: Config, *, writes: bool = True) -> Connect
 
 
 def connect_as_the_daemon(session: Session, config: Config) -> Connected:
-    """For a command that says what the daemon will do. It takes all of the daemon's values, so the answer is true."""
+    """Connect with all of the daemon's values, for a command that says what the daemon will do."""
     return _borrowing(session, config, session.open(config), only_unset=False)
 
 

@@ -34,7 +34,7 @@ class Fold:
 
 
 def folded_history(newest_runs: Callable[[int], Sequence[Run]], limit: int) -> list[Fold]:
-    """At most `limit` lines, in which a job that runs every minute and changes nothing does not hide the others.
+    """Fold runs into at most `limit` lines, so that a minutely job that changes nothing hides no other.
 
     `newest_runs` is asked for more and more runs, until those fill the lines.
     """

@@ -168,7 +168,7 @@ class _Setup:
 
 
 def _crontab_text(path: Path | None) -> str:
-    """Without a path it is the user's own crontab, if there is one."""
+    """Read the crontab. Without a path it is the user's own, if there is one."""
     try:
         if path:
             return read_text(path)

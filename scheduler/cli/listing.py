@@ -167,7 +167,7 @@ def _not_a_formula(cell: str) -> str:
 
 
 def _tab_separated(session: Session, row_type: type[Row], rows: Iterator[Row]) -> Iterator[str]:
-    """With no header, for `cut` and `wc -l`."""
+    """Write rows with tabs and no header, for `cut` and `wc -l`."""
     for cells in islice(_as_texts(session, row_type, rows), 1, None):
         yield "\t".join(printable(cell) or "-" for cell in cells) + "\n"
 

@@ -55,7 +55,7 @@ def with_session(command: F) -> F:
 
 
 def reporting(command: F) -> F:
-    """Also adds --json, which `Session` has already seen: a usage error must be JSON too."""
+    """Add --json too, which `Session` has already seen: a usage error must be JSON as well."""
     return click.option("--json", is_flag=True, expose_value=False, help="Print one JSON object.")(
         with_session(command)
     )

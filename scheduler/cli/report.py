@@ -66,7 +66,7 @@ def _text(found: Review, times: Times) -> Iterator[Block]:
 
 
 def _table(found: Review, header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
-    """Without tracking, the columns that need it are left out."""
+    """Make a table. Without tracking, the columns that need it are left out."""
     hidden = () if found.tracks_retries else ("FINISHED", "FAILED AGAIN", "STATE")
     places = [place for place, name in enumerate(header) if name not in hidden]
     return Table([header[place] for place in places], [[row[place] for place in places] for row in rows], wrapping=[0])

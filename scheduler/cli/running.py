@@ -35,7 +35,7 @@ from scheduler.observe.logs import RunLog
 
 @contextmanager
 def progress_bar(job: str, total: int | None) -> Iterator[Listener]:
-    """With no `total`, the bar only shows that the run is alive, beside the count."""
+    """Show a bar. With no `total`, it only shows that the run is alive, beside the count."""
     console = console_for(sys.stderr)
     progress = Progress(
         TextColumn("{task.description}", markup=False),

@@ -49,7 +49,7 @@ class Session:
         own_signals: bool = False,
         warn: bool = True,
     ) -> "Config":
-        """With `environ`, neither the process's environment nor an env file is read."""
+        """Read the settings. With `environ`, neither the process's environment nor an env file is read."""
         if not own_signals:
             signals.release()
         config = self._read(environ or os.environ, None if environ else self.env_file, needs_database)
@@ -93,7 +93,7 @@ class Session:
                 self.remark("error", problem)
 
     def remark(self, level: Literal["warning", "error"], message: str, details: Iterable[str] = ()) -> None:
-        """For a person, on stderr."""
+        """Say something to a person, on stderr."""
         from scheduler.cli.terminal import LEVEL_STYLES, joined, render, styled
 
         logs.flush()

@@ -29,7 +29,7 @@ Cell: TypeAlias = Text | str | int | None
 
 @dataclass(frozen=True)
 class Table:
-    """Without a header, the first columns are labels for the last."""
+    """Rows of cells. Without a header, the first columns are labels for the last."""
 
     header: Sequence[str] | None
     rows: Sequence[Sequence[Cell]]

@@ -46,7 +46,7 @@ class Times:
         return f"{exact} ({relative(moment, self.now)})"
 
     def cell(self, moment: datetime | None, *, separator: str = "\n") -> Text:
-        """For a table, which `footnote` should follow."""
+        """Write a time for a table, which `footnote` should follow."""
         if moment is None or not has_screen():
             return styled(format_instant(moment, self.zone))
         return joined(separator, self._short(moment), styled(relative(moment, self.now), FAINT))

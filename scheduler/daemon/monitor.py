@@ -43,7 +43,7 @@ class Monitor:
         return self._error or (_SILENCE if self._is_silent else None)
 
     def is_paused(self, job: str) -> bool:
-        """As last read. Just after the start it waits for the first reading, but never for a database that is down."""
+        """Whether it was paused when last read. It waits for the first reading, unless the database is down."""
         self._has_looked.wait(_SILENT_AFTER)
         self._has_looked.set()
         return self.snapshot.ours.get(job, JobState(name=job)).is_paused(utc_now())

@@ -48,7 +48,7 @@ class NoticeBook:
         return is_ours
 
     def keep(self, subject: str, notice: Notice) -> None:
-        """For a notice that cannot be stored now. No other daemon could take over its delivery."""
+        """Remember a notice that cannot be stored now. No other daemon could take over its delivery."""
         self.notices[subject] = replace(notice, sender=None)
         self.unshared.add(subject)
 

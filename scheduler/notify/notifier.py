@@ -60,7 +60,7 @@ class Notifier:
             self._post_output(situation.is_shared)
 
     def finish(self) -> None:
-        """At a stop. Without this, the next daemon would send again what has just been delivered."""
+        """Store what has just been delivered, or the next daemon would send it again."""
         with self._looking:
             self._book.store_deliveries()
 
@@ -120,7 +120,7 @@ class Notifier:
                 self._outbox.add(subject, messages.output(run, self._origin))
 
     def _was_told_today(self, subject: str, now: datetime) -> bool:
-        """By the calendar, so that a daily job is told of each time."""
+        """Whether it was sent on this calendar day. A daily job is then told of each time."""
         last, zone = self._book.notices.get(subject), self._origin.zone
         return last is not None and last.told_at.astimezone(zone).date() == now.astimezone(zone).date()
 

@@ -42,7 +42,7 @@ class AllClear:
 
 
 def assess(situation: Situation, now: datetime) -> dict[str, Trouble | AllClear]:
-    """By subject. While the database is down, that is the one trouble of all the jobs that need it."""
+    """Judge each subject. While the database is down, that is the one trouble of all the jobs that need it."""
     snapshot = situation.snapshot
     findings: dict[str, Trouble | AllClear] = {}
     if situation.database_trouble:
@@ -59,7 +59,7 @@ def assess(situation: Situation, now: datetime) -> dict[str, Trouble | AllClear]
 
 
 def gone_jobs(situation: Situation, subjects: Iterable[str]) -> set[str]:
-    """Those of `subjects` that are jobs which no daemon has."""
+    """Find which of `subjects` are jobs that no daemon has."""
     known = (name for name, job in situation.snapshot.ours.items() if job.has_daemon)
     return set(subjects).difference([DATABASE, THE_DAEMONS], known)
 

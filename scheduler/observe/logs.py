@@ -31,7 +31,7 @@ _KEEP_ORDER_FOR = 0.5  # seconds
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that stored text cannot drive a terminal."""
+    """Spell out control characters, so that stored text cannot drive a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

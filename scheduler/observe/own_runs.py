@@ -10,7 +10,7 @@ from jobs.state.snapshot import JobState, Snapshot
 
 
 class OwnRuns(Listener):
-    """Each attribute is by job. The jobs' threads change them, so copy one before going through it."""
+    """What this process knows of its runs, by job. The jobs' threads change these, so go through a copy."""
 
     def __init__(self) -> None:
         self.running: dict[str, Throttled | None] = {}

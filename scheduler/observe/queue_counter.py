@@ -30,7 +30,7 @@ def next_count_at(allowed_at: float, *, started: float, took: float) -> float:
 
 @dataclass
 class QueueCounts:
-    """Each field is replaced whole, and is None or empty while it is not known."""
+    """The last counts. Each field is replaced whole, and is None or empty while it is not known."""
 
     urls: dict[str, int] = field(default_factory=dict)  # by state
     cooldowns: int | None = None

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from tests.conftest import KINDS, every_database, on_servers, only, own_server
 from tests.support.crawl import run_on
 from tests.support.servers import wait_for
-from tests.support.sql_jobs import counters, create_counters, execute, way_of, write_jobs
+from tests.support.sql_jobs import counters, create_counters, execute, mode_of, write_jobs
 
 pytestmark = every_database
 
@@ -174,7 +174,7 @@ def test_it_runs_whole_where_batches_would_leave_another_table(crawl, tmp_path, 
 
     def as_a_job():
         with crawl.queue() as queue:
-            assert "whole" in way_of(queue) and reason in way_of(queue)
+            assert "whole" in mode_of(queue) and reason in mode_of(queue)
             assert run_on(queue, "job").error is None
 
     whole = statement.format(rows="1 = 1")
@@ -214,7 +214,7 @@ def test_a_clause_that_a_batch_would_lose_is_obeyed(crawl, tmp_path, statement, 
     execute(crawl, *setup)
     write_jobs(crawl, tmp_path, job=statement)
     with crawl.queue() as queue:
-        assert reason in way_of(queue) and run_on(queue, "job").error is None
+        assert reason in mode_of(queue) and run_on(queue, "job").error is None
     assert crawl.value("SELECT COUNT(*) FROM t") == expected
 
 
@@ -233,7 +233,7 @@ def test_a_sequence_in_the_condition_is_drawn_from_once_for_a_row(crawl, tmp_pat
     crawl.sql("CREATE SEQUENCE s")
     write_jobs(crawl, tmp_path, job=f"UPDATE t SET n = 1 WHERE {condition}")
     with crawl.queue() as queue:
-        assert "whole" in way_of(queue) and run_on(queue, "job").counts.rows_affected == 8
+        assert "whole" in mode_of(queue) and run_on(queue, "job").counts.rows_affected == 8
     crawl.sql("ALTER SEQUENCE s RESTART")
     # A batch finds its rows, and tests them again as it writes.
     found = ",".join(str(key) for (key,) in crawl.sql(f"SELECT id FROM t WHERE {condition}"))
@@ -250,7 +250,7 @@ def test_a_subquery_that_locks_would_make_a_batch_wait_for_the_crawler(crawl, tm
         crawl.sql("SET lock_timeout = 10", f"SELECT id FROM t WHERE {condition} FOR UPDATE SKIP LOCKED")
     write_jobs(crawl, tmp_path, job=f"UPDATE t SET n = 1 WHERE {condition}")
     with crawl.queue() as queue:
-        assert "subquery" in way_of(queue) and run_on(queue, "job").counts.rows_affected == 1
+        assert "subquery" in mode_of(queue) and run_on(queue, "job").counts.rows_affected == 1
 
 
 @only("mysql")
@@ -281,7 +281,7 @@ def test_a_key_that_moves_on_update_would_lead_the_cursor_to_a_row_twice(crawl, 
     crawl.sql("INSERT INTO t (id) VALUES (1), (2)", "INSERT INTO t VALUES ('2999-01-01', 3, 0)")
     write_jobs(crawl, tmp_path, job="UPDATE t SET n = n + 1")
     with crawl.queue() as queue:
-        assert "key column `at`" in way_of(queue) and run_on(queue, "job").error is None
+        assert "key column `at`" in mode_of(queue) and run_on(queue, "job").error is None
     assert counters(crawl) == {1: 3} and crawl.value("SELECT COUNT(*) FROM t WHERE at > '2020-01-01'") == 3
 
 
@@ -292,7 +292,7 @@ def test_a_table_without_transactions_could_not_take_back_half_a_batch(crawl, tm
     assert counters(crawl) == {1: 4}
     write_jobs(crawl, tmp_path, job="UPDATE t SET n = n + 1")
     with crawl.queue() as queue:
-        assert "no transactions" in way_of(queue) and run_on(queue, "job").error is None
+        assert "no transactions" in mode_of(queue) and run_on(queue, "job").error is None
     assert counters(crawl) == {2: 4}
 
 
@@ -303,7 +303,7 @@ def test_a_key_that_an_inheriting_table_repeats_would_name_two_rows(crawl, tmp_p
     assert crawl.value("SELECT COUNT(*) FROM t WHERE id = 1") == 2
     write_jobs(crawl, tmp_path, job="UPDATE t SET n = n + 1")
     with crawl.queue() as queue:
-        assert "inherit" in way_of(queue) and run_on(queue, "job").error is None
+        assert "inherit" in mode_of(queue) and run_on(queue, "job").error is None
     assert counters(crawl) == {1: 8}
 
 
@@ -322,7 +322,7 @@ def test_everyday_keys_triggers_and_foreign_keys_do_not_prevent_batches(crawl, t
     }
     write_jobs(crawl, tmp_path, **statements)
     with crawl.queue() as queue:
-        ways = [way_of(queue, name) for name in statements]
+        ways = [mode_of(queue, name) for name in statements]
     assert [way for way in ways if not way.startswith("It runs in batches")] == []
 
 

@@ -9,7 +9,7 @@ from tests.conftest import first_install, on_servers, only
 from tests.support.crawl import run_on
 from tests.support.processes import ROOT
 from tests.support.servers import wait_for
-from tests.support.sql_jobs import counters, create_counters, owe_one_run, way_of, write_jobs
+from tests.support.sql_jobs import counters, create_counters, mode_of, owe_one_run, write_jobs
 
 BATCHED = "UPDATE t SET n = n + 1 WHERE id <= 3"
 WHOLE = "INSERT INTO t (id) SELECT MAX(id) + 1 FROM t"
@@ -131,7 +131,7 @@ def test_the_user_s_text_is_only_text(crawl, tmp_path):
     whole = f"UPDATE t {change}\nOR id > (SELECT top FROM (SELECT MAX(id) AS top FROM t) AS x)"
     write_jobs(crawl, tmp_path, job=f"UPDATE t {change}", whole=whole)
     with crawl.queue() as queue:
-        assert "It runs in batches" in way_of(queue) and "whole" in way_of(queue, "whole")
+        assert "It runs in batches" in mode_of(queue) and "whole" in mode_of(queue, "whole")
         assert [run_on(queue, name).counts.rows_affected for name in ("job", "whole")] == [2, 2]
     assert crawl.sql("SELECT n, note FROM t ORDER BY id") == [(2, note), (0, None)] * 2
 
@@ -150,7 +150,7 @@ def test_names_are_resolved_as_the_server_does(crawl, tmp_path):
     write_jobs(crawl, tmp_path, **statements)
     with crawl.queue() as queue:
         for name in statements:
-            assert "It runs in batches" in way_of(queue, name)
+            assert "It runs in batches" in mode_of(queue, name)
             assert run_on(queue, name).counts.rows_affected == 1
     assert crawl.sql("SELECT id, n FROM t ORDER BY id") == crawl.sql(f"SELECT * FROM {odd}") == [(1, 0), (2, 1)]
 
@@ -211,7 +211,7 @@ def test_the_example_file(crawl):
     crawl.settings |= {"sql_jobs": folder / f"{family}.sql", "reset_schedule": "off"}
     with crawl.queue() as queue:
         for name in ("rescue", "retry", "refresh", "prune"):
-            assert "It runs in batches" in way_of(queue, name)
+            assert "It runs in batches" in mode_of(queue, name)
             assert run_on(queue, name).counts.rows_affected == 1
     pending = crawl.sql("SELECT url, attempts FROM crawl_queue WHERE status = 'pending' ORDER BY id")
     assert pending == [("stuck", 0), ("due", 2), ("old", 0)]

@@ -8,7 +8,7 @@ from benchmarks.retries import measured
 from tests.conftest import every_database, on_servers, only
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
-from tests.support.sql_jobs import counters, create_counters, execute, owe_one_run, way_of, write_jobs
+from tests.support.sql_jobs import counters, create_counters, execute, mode_of, owe_one_run, write_jobs
 
 BUMP = "UPDATE t SET n = n + 1"
 
@@ -103,8 +103,8 @@ def test_check_says_whether_a_script_is_one_transaction_and_a_refusal_says_what_
     script = f"{BUMP}; DO $$ BEGIN COMMIT; END $$"
     write_jobs(crawl, tmp_path, job=script, off=f"-- transaction: off\n{script}", vacuum=f"{BUMP}; VACUUM t")
     with crawl.queue() as queue:
-        assert "in order, as one transaction" in way_of(queue)
-        assert "not as one transaction, because the VACUUM on line" in way_of(queue, "vacuum")
+        assert "in order, as one transaction" in mode_of(queue)
+        assert "not as one transaction, because the VACUUM on line" in mode_of(queue, "vacuum")
     assert "nothing has changed. Give it `-- transaction: off`" in crawl.run("job").error.message
     assert counters(crawl) == {0: 1}
     assert crawl.run("off").error is None

@@ -15,10 +15,10 @@ from tests.support.sql_jobs import (
     counters,
     create_counters,
     execute,
+    mode_of,
     owe_one_run,
     slow_query,
     trigger,
-    way_of,
     write_jobs,
 )
 
@@ -269,8 +269,8 @@ def test_batches_on_and_off(crawl, tmp_path):
         session=f"-- batches: on\nCREATE TEMPORARY TABLE x (n INT); {BUMP}",
     )
     with crawl.queue() as queue:
-        assert "whole, because `t` has a trigger" in way_of(queue, "judged") and "assumes" in way_of(queue, "judged")
-        assert "in batches" in way_of(queue, "asked") and "`batches: off`" in way_of(queue, "off")
+        assert "whole, because `t` has a trigger" in mode_of(queue, "judged") and "assumes" in mode_of(queue, "judged")
+        assert "in batches" in mode_of(queue, "asked") and "`batches: off`" in mode_of(queue, "off")
         assert run_on(queue, "asked").counts.rows_affected == 50
         assert [step.rows for step in run_on(queue, "script").steps] == [50, 1, 30]
         for name, reason in {"join": "an INSERT", "session": "its session"}.items():
@@ -297,9 +297,9 @@ def test_triggers_that_mysql_hides_rule_out_batches(crawl, tmp_path):
     write_jobs(crawl, tmp_path, job=BUMP)
     crawl.settings |= {"database_url": crawl.account("SELECT, UPDATE ON t"), "state_enabled": "false"}
     with crawl.queue() as queue:
-        assert "whole" in way_of(queue) and "TRIGGER grant" in way_of(queue)
+        assert "whole" in mode_of(queue) and "TRIGGER grant" in mode_of(queue)
         crawl.grant("TRIGGER ON t")
-        assert way_of(queue).startswith("It runs in batches")
+        assert mode_of(queue).startswith("It runs in batches")
 
 
 @only("postgres")

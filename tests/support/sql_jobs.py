@@ -32,7 +32,7 @@ def counters(crawl, table="t"):
     return dict(crawl.sql(f"SELECT n, COUNT(*) FROM {table} GROUP BY n"))
 
 
-def way_of(queue, name="job"):
+def mode_of(queue, name="job"):
     """What `check` says about how the job runs."""
     return next(queue.job(name).findings(EPOCH)).message
 

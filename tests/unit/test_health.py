@@ -15,7 +15,7 @@ from jobs.run.settings_drift import conflicts, differences
 from jobs.state.daemons import DaemonRecord
 from jobs.state.leases import Holder
 from jobs.state.notices import Notice
-from jobs.state.snapshot import Snapshot, Times
+from jobs.state.snapshot import DueTimes, Snapshot
 from scheduler.daemon import reporting
 from scheduler.notify.rules import due, first_seen, grace_begins
 from scheduler.notify.situation import DATABASE, AllClear, Situation, Trouble, assess
@@ -40,10 +40,10 @@ def ended(state):
 
 
 def running(job):
-    return {"served_until": FIVE, "begun": Times(FIVE, FIVE), "holder": Holder("lease", "here", job, 9)}
+    return {"served_until": FIVE, "begun": DueTimes(FIVE, FIVE), "holder": Holder("lease", "here", job, 9)}
 
 
-WAITING = {"served_until": FIVE, "waiting": Times(FIVE, FIVE)}
+WAITING = {"served_until": FIVE, "waiting": DueTimes(FIVE, FIVE)}
 STATES = {
     "before its time": ("reset", {}, at(seconds=-1), None),
     "just due": ("reset", WAITING, at(seconds=59), None),

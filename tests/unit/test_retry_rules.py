@@ -9,7 +9,7 @@ import pytest
 from benchmarks import simulation, worlds
 from benchmarks.memory_queue import PENDING, SKIPPED, VISITED, MemoryQueue
 from benchmarks.outages import Replayed
-from jobs.queue.policy.decision import Limits, Past, decide
+from jobs.queue.policy.decision import Past, RetryLimits, decide
 from jobs.queue.policy.host import DAY, HOUR
 
 LONGEST_WAIT = 14 * DAY + 16 * DAY  # the last backoff, and then the rarest slot
@@ -38,7 +38,7 @@ def releases(queue, hours, works):
 
 
 def test_a_hold_has_one_reason():
-    limits, past = Limits(backoff=(10,), max_attempts=2), Past(failures=1, attempts=1, released_at=100)
+    limits, past = RetryLimits(backoff=(10,), max_attempts=2), Past(failures=1, attempts=1, released_at=100)
     assert [decide(7, past, limits, None, now) for now in (109, 110)] == ["backoff", None]
     assert decide(7, Past(2, 2, 100), limits, None, 101) == "parked"
     assert decide(7, Past(2, 2, 100), limits._replace(release=False), None, 101) == "rule"

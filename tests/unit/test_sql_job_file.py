@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from config.errors import SettingsError
 from config.jobfiles.options import Options
 from config.jobfiles.sql_file import read_sql_jobs
-from jobs.statements.text import Whole, judge
+from jobs.statements.text import Unbatched, judge
 from tests.support.processes import ROOT
 
 FAMILIES = ("mysql", "postgresql", "sqlite")
@@ -263,7 +263,7 @@ def test_the_parts_are_the_user_s_own_text(read, family, statement, parts):
 )
 def test_everyday_conditions_are_batched(read, family, condition):
     form = form_of(read(f"{HEAD}DELETE FROM t WHERE {condition}", family).scripts[0], family)
-    assert (form.condition, form.doubts) == (condition, ())
+    assert (form.condition, form.hazards) == (condition, ())
 
 
 @pytest.mark.parametrize(
@@ -316,7 +316,7 @@ def test_everyday_conditions_are_batched(read, family, condition):
 def test_when_in_doubt_it_runs_whole(read, family, statement, reason):
     [script] = read(HEAD + statement, family).scripts
     form = form_of(script, family)
-    assert reason in (form if isinstance(form, Whole) else form.doubts[0]).reason, form
+    assert reason in (form if isinstance(form, Unbatched) else form.hazards[0]).reason, form
     assert script.statements[0].text == statement
 
 

@@ -22,7 +22,7 @@ def table_names(database: Database, schema: str | None) -> list[str]:
 
 
 def column_types(database: Database, schema: str | None, table: str) -> dict[str, SqlType]:
-    """By name. It is empty if the account may not look at the table."""
+    """A table's columns and their types, or none if the account may not look at it."""
     with (
         suppress(DatabaseError, sa.exc.SQLAlchemyError),
         warnings.catch_warnings(action="ignore"),

@@ -40,7 +40,7 @@ def _of_the_list(assembly: Assembly, now: datetime) -> Iterator[Finding]:
     cooldowns = assembly.cooldowns()
     cooldowns.verify()
     cooldowns.verify_requeue()
-    yield from (Finding("warning", "cooldowns", doubt) for doubt in cooldowns.doubts())
+    yield from (Finding("warning", "cooldowns", warning) for warning in cooldowns.warnings())
     for entry in cooldowns.unreadable[:5]:
         yield Finding("warning", "cooldowns", f"{as_text(entry.stored_host)} is held for now. {entry.problem}")
     if more := len(cooldowns.unreadable[5:]):

@@ -56,7 +56,7 @@ def findings(assembly: Assembly) -> Iterator[Finding]:
 
 
 def _statuses(urls: UrlTable, *, has_filter: bool, probes: bool) -> Iterator[Finding]:
-    yield from (Finding("warning", "mapping", doubt) for doubt in urls.doubts())
+    yield from (Finding("warning", "mapping", warning) for warning in urls.warnings())
     counts = count_urls(urls, has_filter=has_filter)
     yield Finding("ok", "mapping", f"`{urls.table.name}`.`{urls.status.name}`: {counts}.")
     by_state = counts.by_state

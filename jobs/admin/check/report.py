@@ -29,7 +29,7 @@ def check(config: Config, assembly: Assembly, jobs: Sequence[Job], now: datetime
         findings += _against_the_database(config, assembly, jobs, now)
     findings += crontab.findings(config.settings, config.crontab, now)
     guess = None
-    if any(map(_casts_doubt_on_the_mapping, findings)):
+    if any(map(_is_against_the_mapping, findings)):
         with suppress(DatabaseError):
             guess = guess_mapping(assembly.database, config.settings)
     return CheckReport(findings, guess if guess and guess.variables else None)
@@ -59,5 +59,5 @@ def _against_the_database(config: Config, assembly: Assembly, jobs: Sequence[Job
                 return
 
 
-def _casts_doubt_on_the_mapping(finding: Finding) -> bool:
+def _is_against_the_mapping(finding: Finding) -> bool:
     return finding.topic == "mapping" and (finding.level == "warning" or isinstance(finding.error, MappingError))

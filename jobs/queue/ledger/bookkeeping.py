@@ -102,7 +102,7 @@ class Bookkeeper:
         self._note(observation, HostList((), subdomains=False))
 
     def note_slots(self, owed: Mapping[str, int], served: Collection[str], began_at: int) -> None:
-        """After a pass over the skipped URLs: since when each host is `owed` slots, and which hosts no longer are."""
+        """Store since when each host is `owed` slots, and which hosts no longer are."""
         since = dict.fromkeys(served, 0) | dict(owed)
         for names in chunks(list(since)):
             stored = self.hosts.read(names)
@@ -116,7 +116,7 @@ class Bookkeeper:
             self.write(partial(write_last_reset, self._state, last=replace(self.last, began_at=began_at)))
 
     def note_own_releases(self, run_id: int) -> None:
-        """They are pending until a later run looks at them."""
+        """Count this run's releases as pending, until a later run looks at them."""
         self.write(partial(_credit, self._state, finished=Counter({run_id: 0}), failed=Counter()))
 
     def pass_over(self, refused: Sequence[Key]) -> None:
@@ -141,7 +141,7 @@ class Bookkeeper:
                 self.write(partial(self.failed_urls.forget, ids=over))
 
     def _newly_finished_rows(self) -> dict[Key, str]:
-        """Those among the newest rows that have finished since the last reset, each with its host."""
+        """Find which of the newest rows have finished since the last reset, each with its host."""
         if not (self._policy.probing and self._urls.key.is_integer) or (newest := self._urls.last_key()) is None:
             return {}
         pages = self._urls.finished_rows(max(newest - NEWEST_ROWS, 0), max(newest, 0))

@@ -64,7 +64,7 @@ class Day:
         )
 
     def plus(self, other: "Day") -> "Day":
-        """Only the busiest hosts and their outages are kept."""
+        """Add two days up. Only the busiest hosts and their outages are kept."""
         hosts = add_hosts([self.hosts, other.hosts])
         busiest = heapq.nlargest(HOSTS_A_DAY, hosts, key=lambda name: sum(hosts[name]))
         outages = heapq.nlargest(
@@ -115,7 +115,7 @@ def read_days(state: State, conn: sa.Connection, days: range) -> dict[int, Day]:
 
 
 def _rounded(delay_ms: int) -> int:
-    """In seconds, to two digits of the largest unit, so that a day has few different ones."""
+    """Round a delay to seconds with two digits of the largest unit, so that a day has few different ones."""
     seconds = max(0, delay_ms) / 1000
     unit = 3600 if seconds >= 3600 else 60 if seconds >= 60 else 1
     return round(float(f"{round(seconds / unit, 1):.2g}") * unit)

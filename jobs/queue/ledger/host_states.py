@@ -32,7 +32,7 @@ class HostStates:
         return found
 
     def all(self) -> Iterator[tuple[str, HostState]]:
-        """With only some thousands in memory at a time. A preview may give a host twice, and then the later counts."""
+        """Read every host, some thousands at a time. A preview may give a host twice, and then the later counts."""
         if self._below:
             yield from self._below.all()
         host_id = self._table.c.host_id

@@ -41,7 +41,7 @@ def add_release(state: State, conn: sa.Connection, release: Release) -> None:
 
 
 def read_releases(state: State) -> Iterator[tuple[int, Release]]:
-    """Each with the id of its row, oldest first."""
+    """Read the open releases, each with the id of its row, oldest first."""
     table = state.table(OPEN_RELEASES)
     for ids in id_pages(state, table.c.id, state.ours(table), _ROWS_PER_READ):
         with state.database.connect() as conn:

@@ -84,7 +84,7 @@ class Observer:
         yield self._with_gone(observation, gone)
 
     def _groups(self) -> Iterator[list[tuple[int, Release]]]:
-        """As many releases as one statement can look up."""
+        """Group the releases, so that one statement can look up each group."""
         group: list[tuple[int, Release]] = []
         size = 0
         for row_id, release in read_releases(self._state):

@@ -18,7 +18,7 @@ def read_paused_hosts(state: State, now: datetime, *, subdomains: bool) -> HostL
 
 
 def pause_hosts(state: State, hosts: Collection[Host], until: datetime | None) -> None:
-    """With None, their pauses end."""
+    """Pause the hosts until that time. With None, their pauses end."""
     table, names = state.table(PAUSED_HOSTS), set(map(str, hosts))
 
     def write(conn: sa.Connection) -> None:

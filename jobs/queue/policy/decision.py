@@ -30,7 +30,7 @@ class Past(NamedTuple):
 NO_PAST = Past()
 
 
-class Limits(NamedTuple):
+class RetryLimits(NamedTuple):
     """What the settings and the file of rules say of a URL."""
 
     backoff: tuple[int, ...] = ()
@@ -43,7 +43,7 @@ class Limits(NamedTuple):
     pool: int = 0  # the line of a rule whose cap is for only those URLs of a host that have some error
 
 
-def decide(crc: int, past: Past, limits: Limits, allowance: Allowance | None, now: int) -> Reason | None:
+def decide(crc: int, past: Past, limits: RetryLimits, allowance: Allowance | None, now: int) -> Reason | None:
     """Why a URL is held, by its own past and its slot. One that is held for `probing` may still get a turn."""
     if not limits.release:
         return "rule"
@@ -55,7 +55,7 @@ def decide(crc: int, past: Past, limits: Limits, allowance: Allowance | None, no
     return "probing" if allowance and next_slot(crc, allowance.period, allowance.slots_since) > now else None
 
 
-def backoff_end(crc: int, past: Past, limits: Limits) -> int:
+def backoff_end(crc: int, past: Past, limits: RetryLimits) -> int:
     """Rule 1: each failed retry is followed by a longer wait."""
     failures, waits = past.failures, limits.backoff
     if not (failures and waits):
@@ -78,7 +78,7 @@ class Policy:
     def __init__(self, settings: "RetrySettings", rules: "Rules") -> None:
         self.rules, probe = rules, settings.retry_probe
         self.probing: Probing | None = _in_ms(probe) if isinstance(probe, tuple) else probe
-        self.limits = Limits(
+        self.limits = RetryLimits(
             backoff=_backoff(settings.retry_backoff or ()),
             jitter=_JITTER if probe == "auto" else 0,
             max_attempts=settings.retry_max_attempts or 0,
@@ -86,26 +86,26 @@ class Policy:
         )
         self.has_caps = bool(self.limits.max_per_host or any(rule.max_per_host for rule in rules))
         self.needs_errors = any(rule.error for rule in rules)
-        self._limits_by_rules: dict[tuple[int, ...], Limits] = {(): self.limits}
+        self._limits_by_rules: dict[tuple[int, ...], RetryLimits] = {(): self.limits}
 
     @property
     def longest_wait(self) -> int:
         waits = (wait for rule in self.rules for wait in _backoff(rule.backoff or ()))
         return max([0, *self.limits.backoff, *waits, *(self.probing if isinstance(self.probing, tuple) else ())])
 
-    def limits_for(self, host: str, error: str) -> Limits:
+    def limits_for(self, host: str, error: str) -> RetryLimits:
         places = self.rules.matching(host, error)
         if places not in self._limits_by_rules:
             self._limits_by_rules[places] = self._under_rules(places)
         return self._limits_by_rules[places]
 
     def after_failure(self, past: Past, host: str, news: HostNews, released_at: int) -> Past:
-        """With probing, neither an outage nor a crawler that skips without fetching uses up a good page's attempts."""
+        """Count a failure. With probing, an outage or a skip without a fetch uses up no attempt."""
         is_an_attempt = not (self.probing and host) or news.finished >= news.failed
         return Past(past.failures + 1, past.attempts + is_an_attempt, released_at)
 
-    def _under_rules(self, places: Sequence[int]) -> Limits:
-        """For each limit, the first rule that sets it wins."""
+    def _under_rules(self, places: Sequence[int]) -> RetryLimits:
+        """Apply these rules to the limits. For each limit, the first rule that sets it wins."""
         limits, lines = self.limits, {}
         for rule in (self.rules[place] for place in reversed(places)):
             if rule.backoff is not None:

@@ -108,7 +108,7 @@ class CooldownTable:
             with self.database.connect() as conn:
                 explain(conn, WriteStatement(self.table, self.ending(self.on_expiry), sa.literal_column("1 = 0")))
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         """Settings that may be right, but probably are not."""
         if self._settings.cooldown_expire is None and self._lost_by_deleting:
             yield (

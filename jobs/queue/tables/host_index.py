@@ -78,5 +78,5 @@ def _next(column: Column, after: Value) -> Query:
 
 
 def _can_hop(table: Table, conn: sa.Connection, column: Column) -> bool:
-    """With a hash index, or one in another collation, each hop would go through the whole table."""
+    """Whether the index can go from one host to the next. A hash index cannot, nor one in another collation."""
     return conn.dialect.name == "mysql" or not table.dialect.scans_a_table(conn, _next(column, ""))

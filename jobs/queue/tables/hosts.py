@@ -28,7 +28,7 @@ class Host(NamedTuple):
 
 
 def host_of_url(url: str) -> Host | None:
-    """With the port that a fetch would use. None if the URL cannot be parsed."""
+    """The URL's host, with the port that a fetch would use. None if the URL cannot be parsed."""
     origin = _ORIGIN.match(url)  # the part that many URLs share, so that the cache hits
     return _cached_origin(origin[0]) if origin else _parse_url(url)
 
@@ -101,7 +101,7 @@ class HostList:
         return not self.ends.keys().isdisjoint(covering(host, self._subdomains))
 
     def covered_names(self, names: Iterable[str]) -> set[str]:
-        """Those of `names` that are covered on some port. This is far quicker than asking about each host."""
+        """Find which of `names` are covered on some port. This is far quicker than asking about each host."""
         if not self.covers_other_names:
             return self.names.intersection(names)
         return {name for name in set(names) if not self.names.isdisjoint(_covering_names(name, self._subdomains))}

@@ -50,7 +50,7 @@ class Statuses:
             self.is_visited &= sa.case((self.is_skipped & users_condition(settings.urls_where), 0), else_=1) == 1
 
     def require_visited(self) -> tuple[Status, ...]:
-        """For whatever depends on the finished values. From now on they are also checked for a misspelling."""
+        """The finished statuses, which from now on are also checked for a misspelling."""
         visited = self._bind_visited()
         self._labels = dict.fromkeys(visited, "urls_status_visited") | self._labels
         return visited
@@ -63,14 +63,14 @@ class Statuses:
                     f"{variable(setting)}: it is not set, and no row has `{text}` in `{self.column.name}`. {remedy}"
                 )
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         """A label that no row has may be a slip, or may just have run out. Only a person can tell."""
         for text, setting, remedy in self._suspects():
             yield f"{variable(setting)}: no row has `{text}` in `{self.column.name}`. {remedy}"
-        yield from self._doubts_from_the_default()
+        yield from self._warnings_from_the_default()
 
     def _suspects(self) -> Iterator[tuple[str, str, str]]:
-        """Each label that looks wrong beside those that a text column holds, with its setting and a suggestion."""
+        """Find the labels that look wrong beside those in a text column, each with its setting and a suggestion."""
         if isinstance(self._table.type_of(self.column), sa.Enum | sa.Integer | sa.Numeric | sa.Boolean | mysql.BIT):
             return
         held = [label for label in self._sample if isinstance(label, str)]
@@ -87,7 +87,7 @@ class Statuses:
             if suspect and not self._any_row_has(value):
                 yield text, setting, suggest(text, held)
 
-    def _doubts_from_the_default(self) -> Iterator[str]:
+    def _warnings_from_the_default(self) -> Iterator[str]:
         """New rows are pending, so the column's default is most likely the value that the crawler looks for."""
         match = _LITERAL_DEFAULT.fullmatch(self._table.info[self.column.name]["default"] or "")
         if not match:

@@ -27,7 +27,7 @@ class UrlPage(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """Of their hosts. It is empty text for a URL that has no readable host."""
+        """The names of the URLs' hosts. It is empty text for a URL that has no readable host."""
         return [host.name if host else "" for host in self.hosts]
 
     def only(self, wanted: Sequence[bool]) -> "UrlPage":
@@ -68,7 +68,7 @@ class UrlReader:
         return self._parsed(self._read(self._columns, keys, *conditions))
 
     def urls(self, keys: Sequence[Key]) -> Iterator[tuple[Key, str]]:
-        """Those of `keys` whose rows exist, each with its URL."""
+        """Read the URL of each of `keys` whose row exists."""
         for start in range(0, len(keys), self._key.longest_list):
             page = self._read(self._columns[-1:], keys[start : start + self._key.longest_list])
             yield from zip(page.keys, (url for urls in self._whole_urls(page) for url in urls), strict=True)

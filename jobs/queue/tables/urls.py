@@ -98,9 +98,9 @@ class UrlTable:
         verify_release(self.table, self.status, self._settings)
         self.statuses.refuse_unfit_defaults()
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         """Settings that may be right, but probably are not."""
-        return self.statuses.doubts()
+        return self.statuses.warnings()
 
     def verify_grants(self) -> None:
         self.table.require_policy("UPDATE")
@@ -127,7 +127,7 @@ class UrlTable:
         return self.reader().read(keys)
 
     def reread(self, keys: Sequence[Key]) -> UrlPage:
-        """Those of `keys` that are still skipped."""
+        """Read those of `keys` that are still skipped."""
         return self.reader().read(keys, self.release.still_matches)
 
     def urls_of(self, keys: Sequence[Key]) -> Iterator[tuple[Key, str]]:
