@@ -154,12 +154,13 @@ def print_memory(crawl, hosts):
 def print_growth_with_hosts(crawl):
     """The same rows, a fifth of them skipped, on 3,000 hosts and on thirty times as many."""
     commands = {
-        "first reset": ("run", "reset"),
+        "a reset that probes every host": ("run", "reset"),
+        "the next, which notes their failures": ("run", "reset"),
+        "the next": ("run", "reset"),
         "dry run": ("run", "reset", "--dry-run"),
-        "hosts": ("hosts", "--csv"),
+        "hosts": ("hosts", "--csv", "--limit", 20),
         "urls": ("urls", "--csv"),
         "explain": ("explain", "www.host-5.example"),
-        "second reset": ("run", "reset"),
     }
     print_header("server", "hosts", *(f"{name}, s" for name in commands))
     for hosts in (3001, 90_001):  # Neither is a multiple of five, so every host has skipped rows.

@@ -179,6 +179,15 @@ class Dialect(ABC):
     def integers(self, conn: sa.Connection, query: Query, limit: int | None = None) -> list[int]:
         return list(map(int, self.columns(conn, query, limit)[0]))
 
+    def rows_as_sql(self, conn: sa.Connection, first: str, columns: Sequence[Sequence[Value]]) -> str:
+        """Write rows out for an INSERT, because binding the values would take longer than running it.
+
+        Each row starts with the text `first`. A column holds either integers, or text and NULL.
+        """
+        start = f"({literals(conn, [first])[0]},"
+        rows = map(",".join, zip(*(literals(conn, column) for column in columns), strict=True))
+        return f"VALUES {start}{f'),{start}'.join(rows)})"
+
     def on_duplicate(self, key: Sequence[str], columns: Sequence[str]) -> str:
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns)
         return f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {changes}"
@@ -226,3 +235,11 @@ def _as_shown(value: object) -> str:
     if isinstance(value, bytes):
         return value[:_LONGEST_VALUE].decode(errors="replace")
     return "NULL" if value is None else str(value)[:_LONGEST_VALUE]
+
+
+def literals(conn: sa.Connection, values: Sequence[Value]) -> list[str]:
+    """Write integers, or else text and None, as SQL."""
+    if isinstance(values[0], int):
+        return list(map(int.__repr__, values))
+    compiler, kind = conn.dialect.statement_compiler(conn.dialect, None), sa.String()
+    return ["NULL" if value is None else compiler.render_literal_value(value, kind) for value in values]

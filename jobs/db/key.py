@@ -28,8 +28,13 @@ class _IntegerList(sa.types.UserDefinedType[Sequence[int]]):
 
 
 def in_integers(column: Column, values: Sequence[int]) -> Condition:
-    """The list is written into the statement, because binding thousands of values takes longer than the query."""
-    return column.bool_op("IN")(sa.bindparam(None, values, _IntegerList(), literal_execute=True))
+    """Test for any of the values. They are written out, because binding thousands takes longer than the query.
+
+    The range changes no result. Without it, PostgreSQL may scan the whole table for each list.
+    """
+    first, last = (sa.literal_column(f"{end(values, default=0):d}", sa.BigInteger) for end in (min, max))
+    among = column.bool_op("IN")(sa.bindparam(None, values, _IntegerList(), literal_execute=True))
+    return among & column.between(first, last)
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,6 +30,7 @@ from jobs.db.dialect import (
     Value,
     begun,
     explain,
+    literals,
     show_rows,
 )
 from jobs.db.lossy_text import SQL_ASCII, decode_text
@@ -368,6 +369,13 @@ class Postgres(Dialect):
         rows = query.limit(limit).subquery()
         arrays = conn.execute(sa.select(*(sa.func.array_agg(column, type_=_UNCONVERTED) for column in rows.c))).one()
         return [array or () for array in arrays]
+
+    def rows_as_sql(self, conn: sa.Connection, first: str, columns: Sequence[Sequence[Value]]) -> str:
+        def array(column: Sequence[Value]) -> str:  # The server reads it twice as fast as VALUES.
+            values = ",".join(literals(conn, column))
+            return f"'{{{values}}}'::bigint[]" if isinstance(column[0], int) else f"ARRAY[{values}]::text[]"
+
+        return f"SELECT {literals(conn, [first])[0]}, * FROM unnest({', '.join(map(array, columns))})"
 
     def busy_threads(self, conn: sa.Connection) -> int:
         # Without pg_monitor the state of other accounts' sessions is hidden, and the server would always look idle.

@@ -20,7 +20,7 @@ _FREE_READING = 0.25  # seconds
 
 
 class HostHolds:
-    """The hosts that are cooling or paused. They are read for each use, if that takes at most a tenth of the time."""
+    """The hosts that are cooling or paused. They are read for each batch, if that takes at most 5% of the time."""
 
     def __init__(self, read_cooling: Callable[[], HostList], read_paused: Callable[[], HostList]) -> None:
         self._read_cooling, self._read_paused = read_cooling, read_paused
@@ -29,7 +29,7 @@ class HostHolds:
 
     def refresh(self) -> "HostHolds":
         started = time.monotonic()
-        if self._spent < _FREE_READING + (started - self._began) / 10:
+        if self._spent < _FREE_READING + (started - self._began) / 20:
             self.cooling, self.paused = self._read_cooling(), self._read_paused()
             self._spent += time.monotonic() - started
         return self
@@ -84,5 +84,5 @@ class Survey:
             if unnoted := self.books.open_ids and self.books.open_ids.among(ids):
                 is_noted = [each not in unnoted for each in ids]
                 rows, pasts = rows.only(is_noted), list(compress(pasts, is_noted))
-        holds = self.holds.refresh() if rows.keys else self.holds
+        holds = self.holds
         return JudgedPage(rows, pasts, self.judge.reasons(rows, pasts, cooling=holds.cooling, paused=holds.paused))

@@ -203,7 +203,7 @@ def status(session: Session, judge: bool) -> int:
 @click.option("--html", "page", type=click.Path(path_type=Path), metavar="FILE", help="Write a page with charts.")
 @reporting
 def report(session: Session, since: str, page: Path | None) -> None:
-    """Show whether the retries help, and what has changed."""
+    """Show what became of the releases."""
     from scheduler.cli import report
 
     report.report(session, since, page)

@@ -150,16 +150,16 @@ def _as_json(session: Session, name: str, rows: Iterator[Row]) -> Iterator[str]:
 
 
 def _as_csv(session: Session, row_type: type[Row], rows: Iterator[Row]) -> Iterator[str]:
-    is_shown = has_screen()
-    for cells in _as_texts(session, row_type, rows):
-        line = io.StringIO()
-        csv.writer(line).writerow(_not_a_formula(printable(cell) if is_shown else _inert(cell)) for cell in cells)
-        yield line.getvalue()
+    safe, all_rows = printable if has_screen() else _inert, _as_texts(session, row_type, rows)
+    while some := list(islice(all_rows, _ROWS_PER_TABLE)):
+        text = io.StringIO()
+        csv.writer(text).writerows(map(_not_a_formula, map(safe, cells)) for cells in some)
+        yield text.getvalue()
 
 
 def _inert(cell: str) -> str:
     """A file may yet be shown on a terminal. Tabs and line ends do no harm there, and CSV can hold them."""
-    return re.sub("[^\t\n]+", lambda part: printable(part[0]), cell)
+    return cell if cell.isprintable() else re.sub("[^\t\n]+", lambda part: printable(part[0]), cell)
 
 
 def _not_a_formula(cell: str) -> str:

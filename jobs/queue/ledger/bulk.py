@@ -3,8 +3,7 @@
 import hashlib
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import sqlalchemy as sa
@@ -13,6 +12,7 @@ from jobs.db.dialect import Condition
 from jobs.state.tables import State
 
 T = TypeVar("T")
+Row = tuple[int | str | None, ...]
 
 LARGEST_ID = 2**63 - 1
 ROWS_AT_ONCE = 5000
@@ -47,22 +47,13 @@ def digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
-def quoter(conn: sa.Connection) -> Callable[[str], str]:
-    """Turns text into an SQL literal for `upsert`."""
-    return partial(conn.dialect.statement_compiler(conn.dialect, None).render_literal_value, type_=sa.String())
-
-
-def upsert(state: State, conn: sa.Connection, table: sa.Table, columns: Sequence[str], rows: Iterable[str]) -> None:
-    """Insert or replace rows. The first of `columns` is their id, and each row is SQL literals with commas between.
-
-    The statement is written out, because binding the values would take longer than running it.
-    """
-    queue = quoter(conn)(state.queue)
-    values = f"),({queue},".join(rows)
-    conn.exec_driver_sql(
-        f"INSERT INTO {conn.dialect.identifier_preparer.format_table(table)} (queue, {', '.join(columns)}) "
-        f"VALUES ({queue},{values}) {state.database.dialect.on_duplicate(('queue', columns[0]), columns[1:])}"
-    )
+def upsert(state: State, conn: sa.Connection, table: sa.Table, names: Sequence[str], rows: Sequence[Row]) -> None:
+    """Insert or replace rows of integers and text. The first of the columns is their id."""
+    dialect, target = state.database.dialect, conn.dialect.identifier_preparer.format_table(table)
+    for some in chunks(rows):
+        source = dialect.rows_as_sql(conn, state.queue, list(zip(*some, strict=True)))
+        clause = dialect.on_duplicate(("queue", names[0]), names[1:])
+        conn.exec_driver_sql(f"INSERT INTO {target} (queue, {', '.join(names)}) {source} {clause}")
 
 
 def id_pages(state: State, column: sa.Column[int], wanted: Condition, size: int) -> Iterator[list[int]]:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from jobs.db.dialect import Condition
 from jobs.db.key import Key, KeyIndex, dump_keys, in_integers, load_keys
-from jobs.queue.ledger.bulk import LARGEST_ID, chunks, digest, id_pages, quoter, upsert
+from jobs.queue.ledger.bulk import LARGEST_ID, chunks, digest, id_pages, upsert
 from jobs.queue.policy.decision import NO_PAST, Past
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.state.schema import FAILED_URLS
@@ -48,16 +48,13 @@ class FailedUrls:
             return conn.execute(sa.select(sa.func.count()).where(self._ours)).scalar_one()
 
     def write(self, conn: sa.Connection, urls: Mapping[Key, Stored]) -> None:
-        quote = quoter(conn)
-        for keys in chunks(list(urls)):
-            texts = ["NULL"] * len(keys) if self._are_ids(keys) else [quote(dump_keys([key])) for key in keys]
-            rows = (
-                f"{key_id:d},{crc:d},{past.failures:d},{past.attempts:d},{past.released_at:d},{first:d},{text}"
-                for key_id, (crc, past, first), text in zip(
-                    self.ids(keys), map(urls.__getitem__, keys), texts, strict=True
-                )
-            )
-            upsert(self._state, conn, self._table, (*_COLUMNS, "key_text"), rows)
+        keys = list(urls)
+        texts = [None] * len(keys) if self._are_ids(keys) else [dump_keys([key]) for key in keys]
+        rows = [
+            (key_id, crc, *past, first, text)
+            for key_id, (crc, past, first), text in zip(self.ids(keys), urls.values(), texts, strict=True)
+        ]
+        upsert(self._state, conn, self._table, (*_COLUMNS, "key_text"), rows)
 
     def forget(self, conn: sa.Connection, ids: Sequence[int]) -> int:
         return sum(conn.execute(self._table.delete().where(self._among(some))).rowcount for some in chunks(ids))
@@ -97,10 +94,7 @@ class FailedUrls:
         return columns
 
     def _among(self, ids: Sequence[int]) -> Condition:
-        # The BETWEEN changes no result. Until PostgreSQL has statistics for the table, it would otherwise read all of
-        # the queue's rows to find these few.
-        key_id = self._table.c.key_id
-        return self._ours & key_id.between(min(ids), max(ids)) & in_integers(key_id, ids)
+        return self._ours & in_integers(self._table.c.key_id, ids)
 
     def _are_ids(self, keys: Iterable[Key]) -> bool:
         return self._key.is_integer and max(keys, default=0) <= LARGEST_ID

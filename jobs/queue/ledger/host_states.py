@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from jobs.db.dialect import Condition
 from jobs.db.key import in_integers
-from jobs.queue.ledger.bulk import ROWS_AT_ONCE, chunks, digest, id_pages, quoter, upsert
+from jobs.queue.ledger.bulk import ROWS_AT_ONCE, chunks, digest, id_pages, upsert
 from jobs.queue.policy.host import UNKNOWN_HOST, HostState
 from jobs.state.schema import HOSTS
 from jobs.state.tables import State
@@ -40,10 +40,8 @@ class HostStates:
             yield from self._read(host_id.between(ids[0], ids[-1]))
 
     def write(self, conn: sa.Connection, hosts: Mapping[str, HostState]) -> None:
-        quote = quoter(conn)
-        for some in chunks(sorted(zip(map(digest, hosts), hosts, strict=True))):  # In order, the server is quicker.
-            rows = (f"{host_id:d},{quote(name)},{','.join(map(str, hosts[name]))}" for host_id, name in some)
-            upsert(self._state, conn, self._table, ("host_id", "host", *HostState._fields), rows)
+        rows = sorted((digest(name), name, *host) for name, host in hosts.items())  # In order, the server is quicker.
+        upsert(self._state, conn, self._table, ("host_id", "host", *HostState._fields), rows)
 
     def idle_ids(self, since: int) -> Iterator[list[int]]:
         """The hosts that have had no release since that time and are owed none, in pages."""
