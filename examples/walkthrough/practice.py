@@ -18,13 +18,9 @@ PAGES = [
 
 def create() -> None:
     with closing(sqlite3.connect("crawl.db")) as db, db:
-        db.execute("CREATE TABLE urls (id INTEGER PRIMARY KEY, url TEXT, visited INTEGER NOT NULL, locked_at TEXT)")
-        db.execute("CREATE TABLE fetch_log (id INTEGER PRIMARY KEY, fetched_at TEXT NOT NULL)")
+        db.execute("CREATE TABLE urls (id INTEGER PRIMARY KEY, url TEXT, visited INTEGER NOT NULL)")
         rows = [(f"https://{host}/{page}", status) for host, status, pages in PAGES for page in range(1, pages + 1)]
         db.executemany("INSERT INTO urls (url, visited) VALUES (?, ?)", rows)
-        db.execute("UPDATE urls SET locked_at = datetime('now', '-2 hours') WHERE visited = ?", [IN_PROGRESS])
-        ages = [(f"-{days} days",) for days in (1, 100) for _ in range(250)]
-        db.executemany("INSERT INTO fetch_log (fetched_at) VALUES (datetime('now', ?))", ages)
     print(f"Created crawl.db, with {len(rows):,} simulated URLs.")
 
 

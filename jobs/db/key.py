@@ -32,7 +32,7 @@ def in_integers(column: Column, values: Sequence[int]) -> Condition:
 
     The range changes no result. Without it, PostgreSQL may scan the whole table for each list.
     """
-    first, last = (sa.literal_column(f"{end(values, default=0):d}", sa.BigInteger) for end in (min, max))
+    first, last = (sa.literal(end(values, default=0), sa.BigInteger, literal_execute=True) for end in (min, max))
     among = column.bool_op("IN")(sa.bindparam(None, values, _IntegerList(), literal_execute=True))
     return among & column.between(first, last)
 

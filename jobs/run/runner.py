@@ -140,6 +140,8 @@ class Runner:
             report = _report_of(work, ctx)
         report = replace(report, last_output=report.last_output or ctx.output.last_lines)
         state, error = _ending(report, checkpoint.counts)
+        if error and job.options.retries is not None and not (error.is_transient or ctx.has_a_try_left):
+            error = error._replace(is_final=True)
         before = checkpoint.run
         return replace(
             before,

@@ -219,7 +219,7 @@ class Execution:
         *before, failed = results
         # On MySQL, some statements commit what came before them, and some tables cannot roll back.
         is_a_transaction = len(block.statements) > 1 and self._database.url.family != "mysql"
-        is_undone = is_a_transaction or block.recovery is not Recovery.IN_DOUBT
+        is_undone = is_a_transaction or block.only_reads or block.recovery is not Recovery.IN_DOUBT
         undone = [replace(step, status="rolled_back" if is_undone else "in_doubt") for step in before]
         earlier = self._checkpoint.steps[: block.statements[0].number]
         self._failed_steps = [*earlier, *undone, replace(failed, status="failure", rows=0)]

@@ -48,6 +48,7 @@ class PlannedBlock:
     statements: Block
     mode: Batched | Unbatched
     recovery: Recovery
+    only_reads: bool
 
 
 class Planner:
@@ -139,7 +140,11 @@ class Planner:
         ]
         if script.options.batches and position == START:
             self._refuse_if_none_is_batched(modes)
-        return list(map(PlannedBlock, blocks, modes, map(self._recovery, blocks)))
+        return list(map(PlannedBlock, blocks, modes, map(self._recovery, blocks), map(self._only_reads, blocks)))
+
+    def _only_reads(self, block: Block) -> bool:
+        footprint = self._footprints[block[0].number]
+        return [each.verb for each in block] == ["SELECT"] and not (footprint.changes_rows or footprint.deletes)
 
     def _recovery(self, block: Block) -> Recovery:
         if self._script.needs_our_transaction:  # A SET could keep us from writing the checkpoint.

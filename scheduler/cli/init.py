@@ -1,7 +1,6 @@
 """init: from a crontab and a database URL to the files that the daemon needs."""
 
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 import click
 
 from config.errors import SettingsError, UsageError
+from config.jobfiles import links
 from config.jobfiles.crontab import Command, parse_crontab
 from config.loading import Config
 from config.settings import Settings, variable
@@ -51,8 +51,11 @@ def init(session: Session, crontab: Path | None, folder: Path) -> None:
         moving.CRONTAB: moving.crontab_text(text, commands, reset, zone),
         moving.DROP_IN: moving.drop_in_text(folder, needs_our_user=needs_our_user),
     }
+    if problems := "\n".join(links.problems(setup.settings.model_copy(update={"crontab": crontab}), commands)):
+        raise SettingsError(problems)
     moving.write_files(folder, files)
-    remarks = [*setup.remarks, *_remarks_on(commands, setup.settings)]
+    warnings = (each.removeprefix("RECRAWL_CRONTAB: ") for each in found.warnings if found.commands)
+    remarks = [*setup.remarks, *warnings, *_remarks_on(commands, setup.settings)]
     data = {"files": [str(folder / name) for name in files], "reset_line": reset and reset.line, "remarks": remarks}
     session.show(data, [*remarks, *_jobs_text(commands), *_what_is_left(folder, crontab)])
 
@@ -77,20 +80,23 @@ class _Setup:
 
     def find_the_reset(self, commands: Sequence[Command]) -> Command | None:
         """Map the URL table, and give the built-in reset the times of the line that it replaces."""
-        timed = [command for command in commands if not (command.at_start or command.schedule.after)]
-        sure = self._map_the_table({each.line: update for each in timed if (update := plain_update_of(each))})
+        followed, url = {command.schedule.after for command in commands}, self._assembly.database.url
+        timed = [each for each in commands if not (each.at_start or each.schedule.after or each.name in followed)]
+        sure = self._map_the_table({each.line: update for each in timed if (update := plain_update_of(each, url))})
         settings = self.settings
         self._session.open(self._config()).releaser(self._config().retry_rules).verified_urls()
         self.remarks.append(
             f"The URL table is `{settings.urls_table}`. The reset changes `{settings.urls_status_column}` from "
             f"{' or '.join(map(str, settings.urls_status_skipped))} to {settings.urls_status_pending}."
         )
-        alike = [command for command in timed if is_like_the_reset(command, settings)]
-        certain = [command for command in alike if command.line == sure and self._names_our_database(command)]
-        reset = next(iter(certain), None) or next(filter(self._is_confirmed, alike), None)
+        alike = [command for command in commands if is_like_the_reset(command, settings)]
+        candidates = [command for command in alike if command in timed]
+        reset = next((each for each in timed if each.line == sure), None) or next(
+            filter(self._is_confirmed, candidates), None
+        )
         if reset and settings.retry != "auto":  # `auto` needs its hourly reset.
             self.variables |= {_SCHEDULE: reset.schedule.text, _ZONE: str(reset.schedule.zone)}
-        elif alike and not reset and not self._may_ask:
+        elif alike and not reset and not (self._may_ask and candidates):
             self.variables[_SCHEDULE] = "off"
             self.remarks.append(
                 f"Line {alike[0].line} may be the old reset, but init cannot be sure. It stays in, and the built-in "
@@ -111,9 +117,12 @@ class _Setup:
                 continue
             mapping = {_TABLE: table, _COLUMN: update.column} | its_own.variables
             statuses = {_STATUSES["pending"]: update.pending, _STATUSES["skipped"]: update.skipped}
-            is_the_only_clue = len(updates) == 1 and _STATUSES["skipped"] in its_own.unknown
-            is_another_table = guess is not None and guess.table != its_own.table
-            if not is_another_table and (is_the_only_clue or set(update.skipped.split(",")) & set(its_own.skipped)):
+            guessed = self._session.load_with(self.variables | mapping).public_settings()
+            agrees = (
+                len(updates) == 1 if name in its_own.unknown else set(value.split(",")) & set(guessed[name].split(","))
+                for name, value in statuses.items()
+            )
+            if all(agrees) and (guess is None or guess.table == its_own.table):
                 self.variables |= mapping | statuses
                 self._ask_about_statuses(self._guess({}) or its_own)
                 return line
@@ -151,10 +160,6 @@ class _Setup:
                 self.variables[name] = ",".join(placed[kind])
             elif kind != "finished":
                 raise MappingError(f"No status of `{guess.table}` clearly means {kind}. Set {name}, and try again.")
-
-    def _names_our_database(self, command: Command) -> bool:
-        name = Path(self._assembly.database.url.database).name
-        return any(re.search(rf"\b{re.escape(name)}\b", text) for text in (command.script, *command.variables.values()))
 
     def _is_confirmed(self, command: Command) -> bool:
         question = f"Line {command.line} runs {program_of(command)} at {command.schedule.text}.\n"

@@ -146,3 +146,15 @@ def test_a_search_path_that_a_pooler_has_dropped_is_refused(crawl, tmp_path):
         proxy.replaces = (b"-csearch_path=", b"-cmy.own_path=")
         refusal = crawl.cli("run", "job", code=2, database_url=f"{proxy.route(crawl.url)}&schema=crawl")
     assert "asks for the schema `crawl`" in refusal.err
+
+
+@only("sqlite")
+@pytest.mark.parametrize("statement", [BUMP, "SELECT abs(-9223372036854775807 - id) FROM t"], ids=["batched", "read"])
+def test_retries_bound_a_batched_job_and_serve_one_that_only_reads(crawl, tmp_path, statement):
+    crawl.sql("CREATE TABLE t (id INTEGER PRIMARY KEY, n INT CHECK (n < 1))", "INSERT INTO t VALUES (1, 0)")
+    owe_one_run(crawl, tmp_path, job=f"-- retries: 2\n{statement}")
+    with crawl.queue() as queue:
+        for _ in range(5):
+            queue.run_due("job")
+            crawl.sql("UPDATE recrawl_runs SET retry_at = 0")
+    assert crawl.sql("SELECT status, tries FROM recrawl_runs") == [("failure", 3)]

@@ -187,7 +187,7 @@ def test_the_demo_holds_a_host_and_then_releases_it():
         assert demo.metric("recrawl_job_rows_affected_total", job_name="reset") > 60
         assert demo.stop() == 0
         page = Path(re.search(r"report written +file=(\S+)", demo.err)[1])
-        assert "The crawler finished" in page.read_text()
+        assert "whose outcome it saw" in page.read_text()
         shutil.rmtree(page.parent)
     finally:
         demo.close()

@@ -6,9 +6,11 @@ import shutil
 import stat
 from contextlib import closing
 from datetime import UTC
+from pathlib import Path
 
 import pytest
 
+from config.database.url import DatabaseUrl
 from config.jobfiles.crontab import parse_crontab
 from config.loading import load
 from jobs.admin.cron_lines import plain_update_of, program_of
@@ -47,8 +49,13 @@ def init(crawl, tmp_path):
 
 def reset_line(crawl):
     update = "UPDATE pages SET state = 'new' WHERE state = 'later'"
-    client = {"mysql": f"mysql -p{SECRET} {{}} -e", "postgres": "psql -d {} -c", "sqlite": "sqlite3 {}"}[crawl.family]
-    return f'15 4 * * * {client.format(crawl.engine.url.database)} "{update}" >> log 2>&1\n'
+    url = crawl.engine.url
+    client = {
+        "mysql": f"mysql -h127.0.0.1 -P {url.port} -u me -p{SECRET} {url.database} -e",
+        "postgres": f"PGPASSWORD={SECRET} /usr/bin/psql -q -p {url.port} -d {url.database} -c",
+        "sqlite": f"cd {Path(url.database).parent} && sqlite3 {Path(url.database).name}",
+    }[crawl.family]
+    return f'15 4 * * * {client} "{update}" >> log 2>&1\n'
 
 
 def with_its_files(tmp_path, *arguments):
@@ -88,6 +95,18 @@ def test_a_crontab_and_an_unfamiliar_table_become_a_daemon(crawl, init, tmp_path
     [
         "node reset.js",
         "node /var/www/html/reset-visited-minus1.js >> /var/log/reset-visited.log 2>&1",
+        *(
+            line.replace("SQL", """ "UPDATE pages SET state = 'new' WHERE state = 'later'" """).strip()
+            for line in (
+                "sqlite3 /srv/staging/crawl.db SQL",
+                "test -f enabled && sqlite3 {file} SQL",
+                "cd /srv || sqlite3 {file} SQL",
+                "sleep 600; sqlite3 {file} SQL",
+                "flock -n crawl.lock sqlite3 {file} SQL",
+                "sqlite3 {file} .dump SQL > dump.sql",
+                "sqlite3 {file} SQL && echo ok > stamp",
+            )
+        ),
         """mysql other -e "UPDATE pages SET state = 'new' WHERE state = 'later'" """,
         """sqlite3 {file} "UPDATE pages SET state = 'new', n = 0 WHERE state = 'later'" """,
         """sqlite3 {file} "UPDATE pages SET state = 'new' WHERE state = 'later'" && ./crawl""",
@@ -159,7 +178,17 @@ def test_a_value_reads_back_from_the_env_file(tmp_path, value):
     [
         (f"PGPASSWORD={SECRET} timeout 5m nice -n 5 /usr/bin/psql -f x", "psql", None),
         (f"cd /srv; curl -u me:{SECRET} https://a.example/cron.php > out.sh", "curl", None),
+        (f"PGPASSWORD=`echo {SECRET} | base64 -d` psql -f x", "psql", None),
+        (f"redis-cli -a {SECRET}.sh ping", "redis-cli", None),
         ("python3 -m scrapy crawl", "python3", None),
+        ("mysql -u db other -e 'UPDATE urls SET visited = 0 WHERE visited = -1'", "mysql", None),
+        ("mysql -h staging db -e 'UPDATE urls SET visited = 0 WHERE visited = -1'", "mysql", None),
+        ("mysql --defaults-file=x db -e 'UPDATE urls SET visited = 0 WHERE visited = -1'", "mysql", None),
+        (
+            "mysql -Ddb -e 'UPDATE urls SET visited = 0 WHERE visited = 3' 2> log",
+            "mysql",
+            ("urls", "visited", "0", "3"),
+        ),
         (
             "mysql db --execute='update `urls` set visited=0 where visited in (-1, -2);'",
             "mysql",
@@ -172,4 +201,23 @@ def test_a_value_reads_back_from_the_env_file(tmp_path, value):
 def test_what_a_line_shows(tmp_path, script, name, update):
     [command] = parse_crontab(f"@daily {script}", UTC, tmp_path).commands
     assert program_of(command) == name
-    assert plain_update_of(command) == update
+    assert plain_update_of(command, DatabaseUrl.parse("mysql://me@localhost/db")) == update
+
+
+@only("sqlite")
+def test_a_line_that_retires_skipped_urls_is_not_the_reset(crawl, init, tmp_path):
+    assert "in place of line 2" in init(reset_line(crawl).replace("'new'", "'dead'") + reset_line(crawl)).out
+    assert "PENDING=new\n" in (tmp_path / "new/recrawl.env").read_text()
+
+
+@only("sqlite")
+def test_the_statuses_of_an_empty_table_come_from_the_line(crawl, init, tmp_path):
+    crawl.sql("DELETE FROM pages")
+    assert "from later to new" in init(reset_line(crawl)).out
+    assert with_its_files(tmp_path, "check")["ok"]
+
+
+@only("sqlite")
+def test_a_reset_line_that_another_follows_stays_in(crawl, init, tmp_path):
+    assert "Line 2 may be the old reset" in init(f"# name: requeue\n{reset_line(crawl)}@after requeue true").out
+    assert with_its_files(tmp_path, "check")["ok"]

@@ -117,7 +117,7 @@ def test_a_shell_without_the_daemons_settings_is_warned_and_not_misled(crawl):
         assert "RECRAWL_RESET_SCHEDULE" in warning and "RECRAWL_URLS" not in warning
     assert "RECRAWL_RETRY_MAX_ATTEMPTS is `off` here" in crawl.cli("check").out
     [event] = map(json.loads, crawl.cli("history", log_format="json").err.splitlines())
-    assert event["variables"] == ["RECRAWL_RESET_SCHEDULE", "RECRAWL_RETRY_MAX_ATTEMPTS"]
+    assert sorted(event["variables"]) == ["RECRAWL_RESET_SCHEDULE", "RECRAWL_RETRY_MAX_ATTEMPTS"]
     run = crawl.report("run", "reset")
     assert (run["rows_affected"], run["held"]["parked"]) == (0, 1)
     # What the shell sets stands, and a script is not stopped by a question.

@@ -432,6 +432,8 @@ def test_the_same_commands_give_the_same_json_and_exit_status(copies):
     """Without probing, whose rules have changed."""
     for code, command in SESSION:
         was, now = (crawl.report(*command.split(), code=code, retry_probe=None) for crawl in copies)
+        if command.startswith("report"):  # as the changelog says
+            was["hosts"] = [host for host in was["hosts"] if host["skipped"]]
         assert_kept(was, now, VARYING | VARYING_BETWEEN_COPIES, command)
     for query in ("SELECT * FROM pages ORDER BY id", "SELECT site, since IS NULL, active FROM limits ORDER BY site"):
         assert copies[0].sql(query) == copies[1].sql(query)

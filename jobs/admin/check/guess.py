@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from config.errors import nearest
 from config.settings import UrlTableSettings, variable
 from jobs.admin.check.catalogue import column_types, sample_values, table_names
 from jobs.db.database import Database
+from jobs.db.dialect import SqlType
 from jobs.db.table import Table, split_name
 
 _MOST_TABLES = 200
@@ -46,7 +47,6 @@ class Guess:
     counts: Counter[str]  # of the statuses in its first rows
     variables: dict[str, str]  # only those that are to change
     unknown: list[str]  # the variables for which no value suggests itself
-    skipped: list[str]  # the statuses that it takes for skipped
     unplaced: list[str]  # the statuses that it takes for neither pending, finished nor skipped
 
 
@@ -54,7 +54,7 @@ class _Candidate(NamedTuple):
     table: str
     status_column: str
     url_column: str | None
-    columns: Collection[str]
+    columns: Mapping[str, SqlType]
 
 
 class _Statuses(NamedTuple):
@@ -93,9 +93,7 @@ def guess_mapping(database: Database, settings: UrlTableSettings) -> Guess | Non
     unknown = [variable(field) for field, (new, _) in guessed_and_present.items() if new is None]
     placed = ",".join(filter(None, statuses)).split(",")
     unplaced = [label for label in dict.fromkeys(labels) if label not in placed]
-    return Guess(
-        found.table, found.status_column, values, changes, unknown, (statuses.skipped or "").split(","), unplaced
-    )
+    return Guess(found.table, found.status_column, values, changes, unknown, unplaced)
 
 
 def _likeliest_table(
@@ -134,14 +132,16 @@ def _url_behind_a_key(table: Table) -> str | None:
 def _statuses(found: _Candidate, values: Sequence[str], comment: str, settings: UrlTableSettings) -> _Statuses:
     labels = list(dict.fromkeys(value for value in values if value != "NULL"))
     meanings = {word: number for number, word in re.findall(r"(-?\d+)\W+([A-Za-z_]+)", comment)}  # 0 = new, 1 = done
+    is_text = isinstance(found.columns[found.status_column], sa.String)
+    has_numbers = all(re.fullmatch(r"-?[0-9]+", label) for label in labels) if labels else not is_text
     if {"taskid", "fetch"} <= set(found.columns):  # pyspider's table
         guess = _Statuses(pending="1", visited="2", skipped="3")
-    elif not meanings and all(
-        re.fullmatch(r"-?[0-9]+", label) for label in labels
-    ):  # Numbers say little, so go by the usual ones.
+    elif has_numbers and not meanings:  # Numbers say little, so go by the usual ones.
         negative = sorted(label for label in labels if label.startswith("-"))
         is_usual = set(labels) <= {"-1", "0", "1", "2"}
-        guess = _Statuses(pending="0", visited="1", skipped="-1" if is_usual else next(iter(negative), None))
+        guess = _Statuses(
+            "0" if is_usual or "0" in labels else None, "1", "-1" if is_usual else next(iter(negative), None)
+        )
     else:
         meanings = meanings or {label: label for label in (*labels, *re.findall(r"\w+", comment))}
         kinds = (_all_best(meanings, patterns) for patterns in (_PENDING, _FINISHED, _SKIPPED))
