@@ -18,8 +18,8 @@ from tests.support.transcript import Shell
 
 PREPARATION = [
     "cp examples/walkthrough/* . && python3 practice.py create",
-    "export RECRAWL_DATABASE_URL=sqlite:///$PWD/crawl.db RECRAWL_SQL_JOBS=$PWD/jobs.sql RECRAWL_RETRY_BACKOFF=2d,4d,8d",
-    "unset TZ && recrawl run rescue && recrawl run prune && recrawl run reset && python3 practice.py crawl",
+    "export RECRAWL_DATABASE_URL=sqlite:///$PWD/crawl.db RECRAWL_RETRY_BACKOFF=2d,4d,8d",
+    "unset TZ && recrawl run reset && python3 practice.py crawl",
     "recrawl run reset",
     "recrawl serve 2> daemon.log &",
 ]

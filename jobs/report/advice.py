@@ -14,6 +14,7 @@ from jobs.report.rows import Advice, HostSummary
 from jobs.report.totals import Period
 
 _DEAD_AFTER = timedelta(weeks=2)
+_WORTH_A_PAUSE = 10  # skipped URLs. Fewer may be the dead pages of a healthy host.
 _ENOUGH_URLS = 100  # to draw a conclusion from
 _TOO_MANY_RESETS = 24  # for a host's skipped URLs to get through its limit
 _MOST_HOSTS_NAMED = 5  # in one piece of advice
@@ -24,8 +25,9 @@ def about_hosts(hosts: Sequence[HostSummary], policy: Policy, settings: Settings
     for host in (host for host in hosts if re.fullmatch(r"[^.*][^*]*", host.host)):  # A junk link must be no pattern.
         limits, skipped = policy.limits_for(host.host, ""), counted(host.skipped, "skipped URL")
         cap = limits.max_per_host
-        if limits.release and host.silent_since and now - host.silent_since >= _DEAD_AFTER:
-            evidence = f"silent for {(now - host.silent_since).days} days, {skipped}"
+        silence = now - (host.silent_since or now)
+        if limits.release and silence >= _DEAD_AFTER and host.skipped >= _WORTH_A_PAUSE:
+            evidence = f"silent for {silence.days} days, {skipped}"
             pauses.append(f"recrawl pause --host={shlex.quote(host.host)}  # {evidence}")
         elif limits.release and cap and host.skipped > _TOO_MANY_RESETS * cap and _takes_all_it_gets(host, cap):
             evidence = f"limited to {cap} at a time, {skipped}"

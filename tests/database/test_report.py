@@ -95,7 +95,9 @@ def test_an_outage_is_told_from_its_first_release_to_its_end_beside_the_period_b
 
 @only("sqlite")
 def test_a_dead_host_gets_a_command_to_paste_and_that_ends_the_advice(crawl):
-    with playing(crawl, pages("dead.example", 3) + pages("o'dd.example", 1) + pages("*", 1), **AUTO) as play:
+    with playing(
+        crawl, pages("dead.example", 30) + pages("o'dd.example", 10) + pages("*", 10) + pages("few.example", 3), **AUTO
+    ) as play:
         play.hours([0, 1], DOWN)
         assert report_at(play.queue, 13 * DAY, days=30).advice == []
         [advice] = report_at(play.queue, 15 * DAY, days=30).advice

@@ -171,7 +171,7 @@ def test_outcomes_and_a_host_that_is_down_are_shown(crawl):
     crawl.run()
     outcomes = f"1 finished, {released - 1} failed again, 0 pending"
     status = crawl.cli("status").out
-    assert outcomes in status and "1 down" in status and outcomes in crawl.cli("history").out
+    assert outcomes in status and "1 silent" in status and outcomes in crawl.cli("history").out
     assert crawl.report("status")["hosts_down"] == 1 and crawl.report("hosts")["hosts"][0]["state"] == "down"
     held = crawl.report("urls", "--held", "probing")["urls"]
     text = crawl.cli("explain", held[0]["url"]).out
