@@ -14,7 +14,7 @@ from jobs.queue.policy.host import UpOrDown
 from jobs.queue.tables.hosts import Host
 
 _HOSTS_PER_READ = 1000
-_SORTING_MEMORY_KB = 32_000
+_SORTING_MEMORY_KB = 16_000
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,13 +27,12 @@ class _IntegerList(sa.types.UserDefinedType[Sequence[int]]):
         return lambda values: f"({','.join(map(int.__repr__, values))})"  # raises on anything but an integer
 
 
-def in_integers(column: Column, values: Sequence[int]) -> Condition:
-    """Test for any of the values. They are written out, because binding thousands takes longer than the query.
-
-    The range changes no result. Without it, PostgreSQL may scan the whole table for each list.
-    """
-    first, last = (sa.literal(end(values, default=0), sa.BigInteger, literal_execute=True) for end in (min, max))
+def in_integers(column: Column, values: Sequence[int], dialect: Dialect) -> Condition:
+    """Test for any of the values. They are written out, because binding thousands takes longer than the query."""
     among = column.bool_op("IN")(sa.bindparam(None, values, _IntegerList(), literal_execute=True))
+    if not dialect.needs_a_lists_range:
+        return among
+    first, last = (sa.literal(end(values, default=0), sa.BigInteger, literal_execute=True) for end in (min, max))
     return among & column.between(first, last)
 
 
@@ -72,7 +71,7 @@ class KeyIndex:
 
     def among(self, keys: Sequence[Key]) -> Condition:
         if self.is_integer:
-            return in_integers(self.columns[0], keys)
+            return in_integers(self.columns[0], keys, self.dialect)
         if exact := [key for key in keys if ExactBytes in map(type, key)]:
             each_alone = (sa.and_(*map(_compare, self.columns, self.types, repeat("="), key)) for key in exact)
             others = [key for key in keys if ExactBytes not in map(type, key)]

@@ -29,7 +29,7 @@ from jobs.db.dialect import (
 )
 from jobs.db.lossy_text import decode_text
 
-_MOST_MEMORY_KB = 16_000
+_MOST_MEMORY_KB = 4000
 _BUSY_MS = 2000
 _ERRORS: dict[int, type[errors.DatabaseError]] = {
     sqlite3.SQLITE_BUSY: errors.Contention,

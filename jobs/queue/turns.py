@@ -43,7 +43,7 @@ class Turns:
     def __init__(self) -> None:
         self._entries = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, self._entries.close)
-        self._entries.execute("PRAGMA cache_size = -16000")
+        self._entries.execute("PRAGMA cache_size = -8000")
         self._entries.execute(f"CREATE TABLE entries ({_COLUMNS})")
 
     def enter(self, entries: Sequence[tuple[Value, ...]]) -> None:

@@ -105,7 +105,7 @@ def _facts(found: Status, connected: Connected, times: Times) -> Iterator[tuple[
         yield "Held", f"{held} (at the last reset)"
     if reset := found.reset_with_outcomes:
         yield "Outcomes", f"{outcomes_text(reset.outcomes)} (released {relative(reset.started_at, times.now)})"
-    hosts = {"cooling": found.cooldowns_active, "down": found.hosts_down}
+    hosts = {"cooling": found.cooldowns_active, "silent": found.hosts_down}
     if known := [f"{count} {state}" for state, count in hosts.items() if count is not None]:
         yield "Hosts", ", ".join(known)
 

@@ -162,6 +162,8 @@ class Bookkeeper:
             for key, host, release, (crc, past, first) in observation.failed
             if host not in excused
         }
+        for name in news.keys() & self.successes.keys():  # An earlier observation of this reset has heard from it.
+            news[name].first_failed = 0
         changed, outages = {}, []
         for name, before in self.hosts.read(news.keys() - excused - {""}).items():
             if (after := before.trusted(self._now).after(news[name])) != before:

@@ -94,7 +94,7 @@ class FailedUrls:
         return columns
 
     def _among(self, ids: Sequence[int]) -> Condition:
-        return self._ours & in_integers(self._table.c.key_id, ids)
+        return self._ours & in_integers(self._table.c.key_id, ids, self._state.database.dialect)
 
     def _are_ids(self, keys: Iterable[Key]) -> bool:
         return self._key.is_integer and max(keys, default=0) <= LARGEST_ID

@@ -28,7 +28,7 @@ class HostStates:
         """The state of each of `names`."""
         found = self._below.read(names) if self._below else dict.fromkeys(names, UNKNOWN_HOST)
         for ids in chunks(list(map(digest, names))):
-            found.update(self._read(in_integers(self._table.c.host_id, ids)))
+            found.update(self._read(in_integers(self._table.c.host_id, ids, self._state.database.dialect)))
         return found
 
     def all(self) -> Iterator[tuple[str, HostState]]:
@@ -51,7 +51,11 @@ class HostStates:
         )
 
     def forget(self, conn: sa.Connection, ids: Sequence[int]) -> None:
-        conn.execute(self._table.delete().where(self._ours, in_integers(self._table.c.host_id, ids)))
+        conn.execute(
+            self._table.delete().where(
+                self._ours, in_integers(self._table.c.host_id, ids, self._state.database.dialect)
+            )
+        )
 
     def _read(self, wanted: Condition) -> Iterator[tuple[str, HostState]]:
         query = sa.select(*(self._table.c[name] for name in ("host", *HostState._fields))).where(self._ours, wanted)

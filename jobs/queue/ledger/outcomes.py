@@ -16,7 +16,7 @@ from jobs.state.tables import State
 from jobs.sweep.pages import read_ahead
 
 LONGEST_WATCH = 30 * DAY  # A URL that the crawler leaves pending would otherwise be looked up for ever.
-_MOST_KEYS = 100_000  # One transaction stores an observation, and it must fit in memory.
+_MOST_KEYS = 40_000  # One transaction stores an observation, and it must fit in memory.
 
 
 class Ended(NamedTuple):
