@@ -12,6 +12,7 @@ A test that is marked `@first_install` starts without them.
 import functools
 import gc
 import os
+import sys
 import zlib
 from collections import defaultdict
 from contextlib import ExitStack
@@ -149,7 +150,8 @@ def _kind(item):
 
 def pytest_collection_finish():
     """Otherwise each full collection of garbage goes through every imported library and every collected test."""
-    gc.freeze()
+    if sys.version_info < (3, 14):  # From then on, Hypothesis takes a frozen generator for one that nobody holds.
+        gc.freeze()
     gc.set_threshold(20_000)
 
 

@@ -418,9 +418,10 @@ def test_a_stop_lets_a_script_finish_and_a_second_signal_cuts_it_off(crawl, tmp_
     create_counters(crawl, 1)
     for seconds, signals, state in ((2, 1, "success"), (60, 2, "cut_off")):
         name = f"script{signals}"
-        owe_one_run(crawl, tmp_path, **{name: f"{slow_query(crawl, seconds)}; UPDATE t SET n = n + 1"})
+        steps = f"UPDATE t SET note = '{name}'; {slow_query(crawl, seconds)}; UPDATE t SET n = n + 1"
+        owe_one_run(crawl, tmp_path, **{name: f"-- transaction: off\n{steps}"})
         daemon = crawl.start("serve", stop_timeout="50s")
-        wait_for(lambda: crawl.value("SELECT MAX(whole_since) FROM recrawl_job_states"))
+        wait_for(lambda name=name: crawl.value("SELECT note FROM t") == name)
         for _ in range(signals):
             daemon.signal(signal.SIGTERM)
             daemon.wait_log("stopping")

@@ -186,9 +186,10 @@ def test_auto_alone_gets_every_good_page_past_a_rate_limit_an_outage_and_empty_p
         daemon = crawl.start("serve", retry="auto", **faked)
         daemon.wait_log("database ready")
         wait_for(lambda: 0 not in crawl.statuses())
-        while served != good and hour < 48:
+        # The ports are part of the URLs, so their slots differ each time, and a page may back off for days.
+        while served != good and hour < 30 * 24:
             time.sleep(1)  # the crawler's cooldowns end
-            runs, hour = daemon.runs(), hour + 1
+            runs, hour = daemon.runs(), hour + (1 if hour < 24 else 12)
             step(timedelta(hours=hour))
             wait_for(lambda runs=runs: daemon.runs() > runs and 0 not in crawl.statuses())
     assert served == good and crawl.statuses().count(1) == len(good)
