@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -23,15 +22,18 @@ def listen(callback: Callable[[int], None], *, reloads: bool = False) -> None:
 
     Under nohup, SIGHUP stays ignored, unless it only `reloads`.
     """
-    received: SimpleQueue[int] = SimpleQueue()
+    # Python's own handlers wait for the main thread, which may be blocked at a prompt. This pipe does not.
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
 
     def deliver() -> None:
         while True:
-            callback(received.get())
+            callback(os.read(reader, 1)[0])
 
     for number in _SIGNALS:
         if reloads or number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: received.put(number))
+            signal.signal(number, lambda *_: None)
     release()
     threading.Thread(target=deliver, name="signals", daemon=True).start()
 

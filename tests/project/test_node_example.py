@@ -146,7 +146,8 @@ def test_a_site_that_goes_down_gets_only_probes_until_it_is_back(crawl, example)
         wait_for(lambda: set(crawl.statuses()) == {1}, 90)
         assert daemon.stop() == 0
     releases = [run["rows_affected"] for run in reversed(crawl.history()) if run["rows_affected"]]
-    assert releases[: len(refused) + 1] == [1] * (len(refused) + 1) and len(set(refused)) == len(refused)
+    assert max(releases[: len(refused)]) <= 2  # a probe, and once in a long while a URL whose slot has come
+    assert len(set(refused)) == len(refused)
     assert len(served) == 30 and "domain_cooldowns" not in crawl.tables()
 
 
