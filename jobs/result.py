@@ -79,7 +79,7 @@ class Failure(NamedTuple):
 
     @property
     def state(self) -> RunState:
-        """That of a run which ends with it."""
+        """The state of a run that ends with this failure."""
         if self.code == Interrupted.code:
             return "cut_off" if self.is_final else "interrupted"
         return "left_out" if self.code == DeletesHeld.code else "failure"

@@ -17,7 +17,7 @@ _SCHEMES: dict[str, Family] = {
     "postgresql": "postgresql",
     "sqlite": "sqlite",
 }
-_DEFAULT_PORTS = {"mysql": 3306, "postgresql": 5432}
+DEFAULT_PORTS = {"mysql": 3306, "postgresql": 5432}
 _SERVER = r"(\[[0-9a-fA-F:.]+\]|[\w.%-]*)(?::([0-9]{1,5}))?"
 _LOCATION = re.compile(rf"(?P<servers>{_SERVER}(?:,{_SERVER})*)(?:/(?P<database>[^/?@#]*))?(?:\?(?P<query>.*))?")
 
@@ -64,7 +64,7 @@ class DatabaseUrl:
         """Everything that chooses the tables, in one spelling and without the password."""
         if self.family == "sqlite":
             return f"sqlite:///{os.path.abspath(self.database)}"
-        text = str(replace(self, port=None) if self.port == _DEFAULT_PORTS[self.family] else self)
+        text = str(replace(self, port=None) if self.port == DEFAULT_PORTS[self.family] else self)
         options = {"schema": self.schema, "options": dict(self.libpq_options).get("options")}
         query = "&".join(f"{name}={value}" for name, value in options.items() if value)
         return f"{text}?{query}" if query else text

@@ -37,8 +37,9 @@ def _with_its_options(job: Command | Script, settings: Settings) -> str | None:
     if needs_our_tables and not (settings.has_database and settings.state_enabled):
         remedy = "Enable RECRAWL_STATE_ENABLED" if settings.has_database else "Set RECRAWL_DATABASE_URL"
         return f"`@after`, `replicas: one` and `catch-up: on` need a database. {remedy}, or do without."
-    waits = sum(map(options.wait_after, range(1, (options.retries or 1) + 1)))
-    if options.retry_wait and waits >= _HOUR and not (is_local or options.catch_up or job.schedule.after):
+    if not options.retry_wait or is_local or options.catch_up or job.schedule.after:
+        return None
+    if sum(map(options.wait_after, range(1, (options.retries or 1) + 1))) >= _HOUR:
         return (
             "its waits add up to an hour or more, after which a run is left out. Shorten them, or add `catch-up: on`."
         )

@@ -76,7 +76,7 @@ def assigned_columns(set_list: list[Piece], family: Family) -> list[str] | None:
     """None unless each part of the list is COLUMN = VALUE."""
     names = []
     for assignment in split_at(",", set_list):
-        left, *values = max((split_at(sign, assignment) for sign in ("=", ":=")), key=lambda parts: -len(parts[0]))
+        left, *values = min((split_at(sign, assignment) for sign in ("=", ":=")), key=lambda parts: len(parts[0]))
         if not (left and values and values[0]):
             return None
         for column in split_at(",", left[1:-1]) if left[0].text == "(" else [left]:

@@ -8,19 +8,20 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from config.database.url import DatabaseUrl
+from config.database.url import DEFAULT_PORTS, DatabaseUrl
 from config.jobfiles.crontab import Command
 from config.settings import UrlTableSettings
 from jobs.db.table import split_name
 
 _CLIENTS = ("mysql", "mariadb", "psql", "sqlite3")
 _OPERATORS = ("&&", "||", ";", "|", "&", "(", ")")
-_SETS_THE_SCENE = ("cd", "export", ".", "source", "set", "sleep", "test", "[", "umask", "ulimit", "echo")
+_SETUP_COMMANDS = ("cd", "export", ".", "source", "set", "sleep", "test", "[", "umask", "ulimit", "echo")
 _WRAPPERS = ("chronic", "env", "exec", "flock", "ionice", "nice", "nohup", "sudo", "time", "timeout")
 _PATH = re.compile(r"(?![-\d])[\w$~./-]*[A-Za-z][\w.-]*")
 _INTERPRETER = re.compile(r"node|bun|python[\d.]*|php[\d.]*|(ba)?sh|ruby|perl")
 _SCRIPT = re.compile(r".*\.([cm]?js|ts|sh|py|php|rb|pl)")
-_OPTIONS = {  # of each client, after what they give
+_SERVER_VARIABLES = re.compile(r"\b(PGHOST|PGPORT|PGSERVICE|PGOPTIONS|MYSQL_HOST|MYSQL_TCP_PORT)\b")
+_OPTIONS = {  # by client. Each entry is our name for an option, and then its flags.
     "mysql": (
         "sql -e --execute",
         "database -D --database",
@@ -64,7 +65,7 @@ class PlainUpdate(NamedTuple):
 
 def program_of(command: Command) -> str:
     """The file name of the line's program, or of the script that this interprets."""
-    parts = (part for part in _simple_commands(command) if part[0] not in _SETS_THE_SCENE)
+    parts = (part for part in _simple_commands(command) if part[0] not in _SETUP_COMMANDS)
     names = (
         word.rpartition("/")[2] for word in next(parts, []) if _PATH.fullmatch(word) and not word.endswith(".lock")
     )
@@ -89,9 +90,7 @@ def plain_update_of(command: Command, url: DatabaseUrl) -> PlainUpdate | None:
         folder = Path(command.variables.get("HOME") or Path.home(), *(part[-1] for part in before))
         is_ours = len(arguments) == 2 and (folder / arguments[0]).resolve() == Path(url.database).resolve()
         sql = arguments[-1] if is_ours else None
-    elif re.search(
-        r"\b(PGHOST|PGPORT|PGSERVICE|PGOPTIONS|MYSQL_HOST|MYSQL_TCP_PORT)\b", f"{command.script} {[*command.variables]}"
-    ):
+    elif _SERVER_VARIABLES.search(f"{command.script} {[*command.variables]}"):  # It may go to another server.
         return None
     else:
         sql = _sql_for_a_server("postgresql" if Path(client).name == "psql" else "mysql", arguments, url)
@@ -120,7 +119,7 @@ def _sql_for_a_server(family: str, arguments: list[str], url: DatabaseUrl) -> st
 
 def _place(url: DatabaseUrl) -> tuple[str, str, str]:
     host = "" if url.host in (None, "localhost", "127.0.0.1", "::1") or url.host.startswith("/") else url.host
-    return host, str(url.port or (3306 if url.family == "mysql" else 5432)), url.database
+    return host, str(url.port or DEFAULT_PORTS.get(url.family)), url.database
 
 
 def is_like_the_reset(command: Command, settings: UrlTableSettings) -> bool:

@@ -99,7 +99,7 @@ def _from_our_tables(assembly: Assembly, jobs: Sequence[Job], now: datetime) -> 
 
 
 def _with_outcomes(newest_first: Sequence[Run]) -> Run | None:
-    """A reset's releases are all pending until the next reset looks at them, so prefer one that has judged_urls."""
+    """A reset's releases are all pending until the next reset looks at them, so prefer one with known outcomes."""
     tracked = [run for run in newest_first if run.outcomes != Outcomes()]
     judged = [run for run in tracked if run.outcomes.finished or run.outcomes.failed_again]
     return next(iter(judged or tracked), None)

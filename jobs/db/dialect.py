@@ -49,7 +49,7 @@ class Dialect(ABC):
     has_one_writer = False  # a transaction that writes shuts all others out
     enforces_types = True
     indexes_end_in_key = False  # a secondary index is ordered by the primary key after its own columns
-    needs_a_lists_range = False  # or else it may scan the whole table for a long list of keys
+    needs_bounds_on_key_lists = False  # or else it may scan the whole table for a long list of keys
     can_refuse_to_wait = True  # an UPDATE or DELETE can be told to fail rather than wait for a locked row
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Dialect(ABC):
         """
 
     def ask_for_warnings(self, conn: DriverConnection, say: Say) -> None:  # noqa: B027
-        """Say those of the last statement, if the server does not send them by itself."""
+        """Pass on the last statement's warnings, if the server does not send them by itself."""
 
     @abstractmethod
     def cancel(self, conn: DriverConnection, connect: Connect) -> bool:

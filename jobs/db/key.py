@@ -30,7 +30,7 @@ class _IntegerList(sa.types.UserDefinedType[Sequence[int]]):
 def in_integers(column: Column, values: Sequence[int], dialect: Dialect) -> Condition:
     """Test for any of the values. They are written out, because binding thousands takes longer than the query."""
     among = column.bool_op("IN")(sa.bindparam(None, values, _IntegerList(), literal_execute=True))
-    if not dialect.needs_a_lists_range:
+    if not dialect.needs_bounds_on_key_lists:
         return among
     first, last = (sa.literal(end(values, default=0), sa.BigInteger, literal_execute=True) for end in (min, max))
     return among & column.between(first, last)

@@ -166,7 +166,7 @@ def _refuse_another_search_path(conn: _Connection, options: str) -> None:
 class Postgres(Dialect):
     driver = "postgresql+psycopg"
     clock_sql = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT)"
-    needs_a_lists_range = True
+    needs_bounds_on_key_lists = True
 
     def open(self, url: DatabaseUrl, limits: Limits, *, is_plain: bool) -> DriverConnection:
         timeout = limits.statement

@@ -32,18 +32,18 @@ class Judge:
         probing, distinct = self.policy.probing, dict[Allowance, Allowance]()
         assert probing
 
-        def allowance_of(name: str | None, host: HostState) -> Allowance:
-            earned, has_pending = successes.get(name or "", 0) if name else 0, name in pending
+        def work_out(name: str | None, host: HostState) -> Allowance:
+            earned, has_pending = successes.get(name, 0) if name else 0, name in pending
             found = allowance(
                 probing, host, successes=earned, has_pending=has_pending, last_reset=last_reset, now=self.now
             )
             return distinct.setdefault(found, found)
 
-        self._usual = allowance_of(None, UNKNOWN_HOST)
-        self._allowances.update((name, allowance_of(name, UNKNOWN_HOST)) for name in (*successes, *pending) if name)
+        self._usual = work_out(None, UNKNOWN_HOST)
+        self._allowances.update((name, work_out(name, UNKNOWN_HOST)) for name in (*successes, *pending) if name)
         for name, host in hosts:
             if host.silent_since or host.owed_since or name in self._allowances:
-                self._allowances[name] = allowance_of(name, host)
+                self._allowances[name] = work_out(name, host)
             if host.owed_since:
                 self.were_owed.add(name)
 

@@ -84,5 +84,5 @@ class Survey:
             if unnoted := self.books.open_ids and self.books.open_ids.among(ids):
                 is_noted = [each not in unnoted for each in ids]
                 rows, pasts = rows.only(is_noted), list(compress(pasts, is_noted))
-        holds = self.holds
-        return JudgedPage(rows, pasts, self.judge.reasons(rows, pasts, cooling=holds.cooling, paused=holds.paused))
+        reasons = self.judge.reasons(rows, pasts, cooling=self.holds.cooling, paused=self.holds.paused)
+        return JudgedPage(rows, pasts, reasons)

@@ -48,7 +48,8 @@ class Turns:
 
     def enter(self, entries: Sequence[tuple[Value, ...]]) -> None:
         """Enter URLs for their hosts' turns. Each has a value for each of `_COLUMNS`."""
-        if not all(isinstance(key, int) and key <= LARGEST_ID for key, *_ in entries[-1:]):
+        last_key = entries[-1][0] if entries else 0
+        if not isinstance(last_key, int) or last_key > LARGEST_ID:  # SQLite cannot hold such keys as integers.
             entries = [(dump_keys([key]), *rest) for key, *rest in entries]
         self._entries.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", entries)
 

@@ -27,7 +27,7 @@ class DaemonRecord:
 
 
 def live_daemons(state: State, conn: sa.Connection) -> list[DaemonRecord]:
-    """List those of every queue, the oldest first."""
+    """List the live daemons of every queue, the oldest first."""
     daemons = state.table(DAEMONS)
     alive = daemons.select().where(daemons.c.alive_until > state.database.clock)
     return list(map(_record, conn.execute(alive.order_by(daemons.c.started_at, daemons.c.instance)).mappings()))

@@ -73,7 +73,7 @@ def sweep(
 
 
 def cursor_on(ctx: RunContext, key: KeyIndex | None) -> Cursor | None:
-    """None for a run that has had no batch yet. `key` is the one that the run would follow now."""
+    """The run's stored cursor, or None before its first batch. It must fit `key`, which the run would follow now."""
     position = ctx.checkpoint.position
     if (cursor := position.cursor) is None:
         return None

@@ -108,7 +108,7 @@ class _Setup:
         return reset
 
     def _map_the_table(self, updates: dict[int, PlainUpdate]) -> int | None:
-        """A line that only changes one status to another is better evidence than names. Returns that line."""
+        """Find the URL table and its statuses. If a line's plain UPDATE shows them, return that line's number."""
         guess = self._guess({})
         for line, update in updates.items():
             table = update.table.removeprefix(f"{self._assembly.database.url.database}.")

@@ -30,10 +30,8 @@ def mark(session: Session, state: str, keys: Sequence[str], hosts: Sequence[Host
         raise UsageError("Give either the keys of rows, or `skipped` with --host.")
     connected = connect(session, session.load())
     if hosts:
-        rows, missing = (
-            single_urls.take_back(connected.assembly.urls(), connected.releaser.host_list(hosts)),
-            list[str](),
-        )
+        rows = single_urls.take_back(connected.assembly.urls(), connected.releaser.host_list(hosts))
+        missing: Sequence[str] = []
     else:
         rows, missing = single_urls.mark(connected.assembly.urls(), state, keys)
     data = {"state": state, "rows_affected": rows, "missing": missing}

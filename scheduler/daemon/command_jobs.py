@@ -52,7 +52,7 @@ class CommandJobs:
         )
 
     def go_on_with(self, cut_off: Run) -> None:
-        """Have the job's task use, at its next call, the tries that this run had left."""
+        """Let the job's next run use the tries that this interrupted run had left."""
         self._cut_off[cut_off.job] = cut_off
 
     def _run(self, job: CommandJob) -> None:

@@ -49,7 +49,7 @@ class Monitor:
         return self.snapshot.ours.get(job, JobState(name=job)).is_paused(utc_now())
 
     def read(self, line: Line) -> bool:
-        """Whether there is a new snapshot."""
+        """Read our tables, and return whether that gave a new snapshot."""
         self._asking_since, is_prepared = time.monotonic(), self._is_prepared.is_set()
         try:
             if not (is_prepared and self._store.is_enabled):  # otherwise the snapshot itself asks the database

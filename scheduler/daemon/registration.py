@@ -73,10 +73,8 @@ class Registration:
                 state.database.write(lambda conn: record_stopped(state, conn))
 
     def compare_with(self, daemons: Sequence[DaemonRecord]) -> None:
-        ours, others = (
-            self._job_list.config.public_settings(),
-            [each for each in daemons if each.instance != instance_name()],
-        )
+        ours = self._job_list.config.public_settings()
+        others = [each for each in daemons if each.instance != instance_name()]
         found = {daemon.instance: how for daemon in others if (how := conflicts(ours, daemon.settings))}
         for instance in found.keys() - self._in_conflict_with:
             how_they_differ = "; ".join(describe(found[instance], "here", "there"))

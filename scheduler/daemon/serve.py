@@ -146,7 +146,7 @@ class Daemon:
         return not self._watch or bool(self._watch.monitor.is_up)
 
     def _snapshot(self) -> Snapshot:
-        """The last that was read, with what only this process knows."""
+        """The last snapshot that was read, with what only this process knows."""
         stored = self._watch.monitor.snapshot if self._watch else Snapshot()
         unread = [job for job in self._runner.line.own_jobs if job.name not in stored.ours]
         return self._own_runs.laid_over(replace(stored, jobs=[*stored.jobs, *unread]))

@@ -44,7 +44,7 @@ class Heartbeat:
 
 
 def ping(settings: NotifySettings) -> str | None:
-    """Returns why the service did not take it, or None if it did. An error's own text may hold the URL."""
+    """Send a ping, and return why it failed, if it did. An error's own text is left out, as it may hold the URL."""
     try:
         return _fetch(urlsplit(settings.heartbeat() or ""))
     except SettingsError as error:

@@ -41,7 +41,7 @@ class Notifier:
         self._looking = threading.Lock()
 
     def note_output(self, run: Run) -> None:
-        """Cron would have mailed what this run has printed. It returns at once."""
+        """Have the next look send what this run has printed, as cron would have mailed it."""
         if not self._was_told_today(_output_of(run), run.started_at):
             self._mailed.setdefault(run.job, run)
             self._wake()
@@ -154,5 +154,5 @@ class Notifier:
 
 
 def _output_of(run: Run) -> str:
-    """The subject. No job's name has a space."""
+    """The notice's subject for a job's output. It cannot clash with a job's name, which has no space."""
     return f"output of {run.job}"

@@ -28,7 +28,7 @@ class Outbox:
         self._sending: set[threading.Thread] = set()
 
     def add(self, subject: str, message: Message, on_delivery: Callable[[], None] = lambda: None) -> None:
-        """It ends the tries at an earlier message on the subject. Each receiver that takes it calls `on_delivery`."""
+        """Send a message in place of any earlier one on the subject. Each delivery calls `on_delivery`."""
         self._latest[subject] = message
         for number in range(len(self._receivers)):
             try:

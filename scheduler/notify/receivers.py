@@ -27,7 +27,7 @@ class Receiver:
     _apprise: "Apprise" = field(repr=False, compare=False)
 
     def send(self, message: Message, longest: int | None = None) -> str | None:
-        """Returns why the receiver did not take it, or None if it did."""
+        """Send a message, and return why the receiver did not take it, or None if it did."""
         service = self._apprise[0]
         room = service.body_maxlen - len(message.title) - _TITLE_MARGIN
         room = room if service.notify_format == "text" else room // 2  # Escaping makes it longer.
@@ -38,7 +38,7 @@ class Receiver:
         return None if result else next(reasons, "it did not take the message")
 
     def _without_the_url(self, text: str) -> str:
-        """Any word of it may be the secret, even what stands in a host's place."""
+        """Mask each word of the URL. Any may be the secret, even what stands in a host's place."""
         words = re.findall(r"[^\s:/?&=@,]{3,}", f"{self.url} {unquote(self.url)}".partition("://")[2])
         return re.sub(
             "|".join(map(re.escape, sorted([self.url, *words], key=len, reverse=True))), MASK, text, flags=re.I

@@ -117,10 +117,8 @@ def _likeliest_table(
 def _url_behind_a_key(table: Table) -> str | None:
     """SQL for the URL, if a foreign key leads to a table that has it."""
     with table.database.connect() as conn:
-        keys, quote = (
-            sa.inspect(conn).get_foreign_keys(table.name, table.schema),
-            conn.dialect.identifier_preparer.quote,
-        )
+        keys = sa.inspect(conn).get_foreign_keys(table.name, table.schema)
+        quote = conn.dialect.identifier_preparer.quote
     for key in keys:
         if url := _best(column_types(table.database, table.schema, key["referred_table"]), _URL_COLUMNS):
             theirs, ours = quote(key["referred_columns"][0]), quote(key["constrained_columns"][0])
