@@ -93,6 +93,7 @@ def shorten(crawl, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--every-database", action="store_true", help="run each case on every kind of database")
+    parser.addoption("--setups", type=int, default=48, help="how many set-ups of the reset to draw")
 
 
 def pytest_configure():
