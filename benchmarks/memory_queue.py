@@ -62,11 +62,11 @@ class MemoryQueue:
             judge.begin_probing(self.hosts.items(), +successes, +pending, self._last_reset)
 
         keys = sorted(self.keys_with[SKIPPED])
-        page = UrlPage(keys, list(map(self._host_of.get, keys)), list(map(self._crc_of.get, keys)), [""] * len(keys))
+        page = UrlPage.of(keys, list(map(self._host_of.get, keys)), list(map(self._crc_of.get, keys)), [""] * len(keys))
         cooldowns = HostList(((Host(name), datetime.now(UTC)) for name in cooling), subdomains=False)
         reasons = judge.reasons(page, [self.pasts.get(key, NO_PAST) for key in keys], cooling=cooldowns, paused=_NOBODY)
+        judge.free_the_winners(reasons, 0)
         released = [key for key, reason in zip(keys, reasons, strict=True) if not reason]
-        released += (url.key for url in judge.turns.winners())
         for key in released:
             self.mark(key, PENDING)
             self._open_releases[key] = now

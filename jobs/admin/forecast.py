@@ -31,10 +31,6 @@ class JudgedUrl(NamedTuple):
         return self.host.name if self.host else ""
 
 
-def judged_urls(page: JudgedPage) -> Iterator[JudgedUrl]:
-    return map(JudgedUrl, *page.rows, page.pasts, page.reasons)
-
-
 class Forecast:
     """It writes nothing, and works before our tables exist."""
 
@@ -47,6 +43,12 @@ class Forecast:
         scope = self.releaser.host_list(Host(host.name) for host in hosts) if hosts else None
         self.survey = self.releaser.preview(self.urls, now, scope)
         self._first_run = lru_cache(maxsize=32_768)(self._first_run_from)
+
+    def judged_urls(self, page: JudgedPage) -> Iterator[JudgedUrl]:
+        rows = page.rows
+        return map(
+            JudgedUrl, rows.keys, rows.hosts, rows.url_crcs, rows.errors, self.survey.pasts_of(rows), page.reasons
+        )
 
     def host_states(self, names: Collection[str]) -> dict[str, HostState]:
         books = self.survey.books

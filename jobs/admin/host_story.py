@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import date, datetime
 
 from config.times import to_ms
-from jobs.admin.forecast import Forecast, judged_urls, silent_since
+from jobs.admin.forecast import Forecast, silent_since
 from jobs.queue.ledger.days import HostDay
 from jobs.queue.policy.decision import by_reason
 from jobs.queue.policy.host import UpOrDown
@@ -47,8 +47,8 @@ def host_story(forecast: Forecast, name: str) -> HostStory:
     reasons: Counter[str] = Counter()
     errors: Counter[str] = Counter()
     rules: set[int] = set()
-    for page in forecast.survey.settled_pages():
-        for url in (url for url in judged_urls(page) if url.name == name):
+    for page in forecast.survey.all_pages():
+        for url in (url for url in forecast.judged_urls(page) if url.name == name):
             reasons[url.reason or ""] += 1
             errors[kind_of(url.error)] += 1
             rules.update(forecast.limits(url).rules)

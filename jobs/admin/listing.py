@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import compress
 
-from jobs.admin.forecast import Forecast, judged_urls, silent_since
+from jobs.admin.forecast import Forecast, silent_since
 from jobs.queue.policy.decision import Reason
 from jobs.queue.policy.host import UpOrDown
 from jobs.queue.tables.hosts import Host
@@ -80,10 +80,10 @@ def hosts(forecast: Forecast, *, limit: int | None = None) -> Iterator[HostRow]:
 def skipped_urls(forecast: Forecast, *, reason: Reason | None = None, hosts: Sequence[Host] = ()) -> Iterator[UrlRow]:
     """List skipped URLs in key order. `hosts` cover what they cover in `run reset --host`."""
     scope = forecast.releaser.host_list(hosts)
-    for page in forecast.survey.settled_pages():
+    for page in forecast.survey.all_pages():
         wanted = {
             url.key: url
-            for url in judged_urls(page)
+            for url in forecast.judged_urls(page)
             if reason in (None, url.reason) and (not hosts or (url.host and url.host in scope))
         }
         states = forecast.host_states({url.name for url in wanted.values()})
@@ -105,9 +105,8 @@ def skipped_urls(forecast: Forecast, *, reason: Reason | None = None, hosts: Seq
 def _partial_counts(forecast: Forecast) -> Iterator[tuple[str, int, int, str | None]]:
     """A host's name, amounts to add to its skipped and its held URLs, and an error."""
     survey = forecast.survey
-    for page in survey.pages(None, forecast.urls.last_key()):
+    for page in survey.all_pages():
         names = page.rows.names
         held, errors = Counter(compress(names, page.reasons)), dict(zip(names, page.rows.errors, strict=True))
         yield from ((name, count, held[name], errors[name]) for name, count in Counter(names).items())
-    yield from ((url.host.name, 0, -1, None) for url in survey.judge.turns.winners() if url.host)
     yield from ((name, 0, 0, None) for name, _ in (survey.books.known_hosts() if survey.books else ()))

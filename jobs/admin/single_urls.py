@@ -13,13 +13,13 @@ import sqlalchemy as sa
 from config.errors import UsageError
 from config.retry_rules import Rules
 from config.times import from_ms, to_ms
-from jobs.admin.forecast import Forecast, JudgedUrl, judged_urls, silent_since
+from jobs.admin.forecast import Forecast, JudgedUrl, silent_since
 from jobs.assembly import Assembly
 from jobs.db.key import Key
 from jobs.errors import NotFound
 from jobs.queue.ledger.bulk import chunks
 from jobs.queue.ledger.failed_urls import FailedUrls
-from jobs.queue.policy.decision import NO_PAST, Reason
+from jobs.queue.policy.decision import Reason
 from jobs.queue.policy.host import UpOrDown
 from jobs.queue.survey import JudgedPage
 from jobs.queue.tables.hosts import HostList
@@ -108,11 +108,10 @@ def explain(assembly: Assembly, rules: Rules, url: str, now: datetime) -> list[E
     """One for each row that has this URL."""
     rows = _rows_with(assembly.releaser(rules).verified_urls(with_errors=True), [url])
     forecast = Forecast(assembly, rules, now, [] if None in rows.hosts else [host for host in rows.hosts if host])
-    books, wanted = forecast.survey.books, set(rows.keys)
-    pasts = books.failed_urls.pasts_of(rows) if books else [NO_PAST] * len(rows.keys)
-    found = {each.key: each for each in judged_urls(JudgedPage(rows, pasts, [None] * len(pasts)))}
-    for page in forecast.survey.settled_pages():  # A URL's turn depends on its host's other URLs.
-        found.update((each.key, each) for each in judged_urls(page) if each.key in wanted)
+    wanted = set(rows.keys)
+    found = {each.key: each for each in forecast.judged_urls(JudgedPage(rows, [None] * len(rows.keys)))}
+    for page in forecast.survey.all_pages():  # A URL's turn depends on its host's other URLs.
+        found.update((each.key, each) for each in forecast.judged_urls(page) if each.key in wanted)
     return [_explained(forecast, each) for each in found.values()]
 
 

@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import repeat
+from itertools import compress, repeat
 
+from jobs.queue.ledger.host_releases import cap_group
 from jobs.queue.policy.decision import REASONS, Past, Policy, Reason, decide, draw
 from jobs.queue.policy.host import UNKNOWN_HOST, Allowance, HostState, allowance
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.url_reader import UrlPage
-from jobs.queue.turns import Turns
+from jobs.queue.turns import Contender, Turns
 
 
 class Judge:
-    """Whose turn it is on a host is known only once all pages have been seen. Until then those URLs count as held."""
+    """Whose turn it is on a host is known only once all pages have been seen. So `free_the_winners` follows."""
 
     def __init__(self, policy: Policy, now: int, used_of_caps: Counter[str] | None = None) -> None:
         self.policy, self.now, self.turns, self._used = policy, now, Turns(), used_of_caps or Counter()
@@ -20,6 +21,7 @@ class Judge:
         self._allowances: dict[str, Allowance | None] = {"": None}  # No host rule holds a URL without a host.
         self.were_owed: set[str] = set()  # the hosts whose slots were owed before this run
         self._cooling_in_a_slot: set[str] = set()
+        self._judged = 0  # URLs
 
     def begin_probing(
         self,
@@ -27,13 +29,15 @@ class Judge:
         successes: Mapping[str, int],
         pending: Mapping[str, int],
         last_reset: int,
+        *,
+        may_probe: bool = True,
     ) -> None:
         """Work out each host's allowance. Equal ones are one object, so that half a million fit in memory."""
         probing, distinct = self.policy.probing, dict[Allowance, Allowance]()
         assert probing
 
         def work_out(name: str | None, host: HostState) -> Allowance:
-            earned, has_pending = successes.get(name, 0) if name else 0, name in pending
+            earned, has_pending = successes.get(name, 0) if name else 0, name in pending or not may_probe
             found = allowance(
                 probing, host, successes=earned, has_pending=has_pending, last_reset=last_reset, now=self.now
             )
@@ -54,7 +58,7 @@ class Judge:
         """Why each URL is held, if it is. Those that may yet get a turn are entered for one."""
         names, policy = page.names, self.policy
         allowances = list(map(self._allowances.get, names, repeat(self._usual)))
-        limits = list(map(policy.limits_for, names, page.errors)) if policy.rules else [policy.limits] * len(names)
+        limits = policy.limits_for_each(names, page.errors)
         reasons = list(map(decide, page.url_crcs, pasts, limits, allowances, repeat(self.now)))
         self._hold(page, reasons, paused, "paused")
         self._hold(page, reasons, cooling, "cooldown")
@@ -69,15 +73,21 @@ class Judge:
                 turns = None
             else:
                 continue
-            name, past, crc, cap = names[place], pasts[place], page.url_crcs[place], limits[place].max_per_host
-            room = max(0, cap - self._used[name]) if cap else None
+            name, past, cap_rule = names[place], pasts[place], limits[place].cap_rule
+            cap = limits[place].max_per_host
+            room = max(0, cap - self._used[cap_group(name, cap_rule)]) if cap else None
             if turns is None or (room is not None and room <= turns):
                 reasons[place] = "host_limit"
-            port = page.hosts[place].port  # type: ignore[union-attr]
-            rank = (past.failures, past.released_at, draw(crc, past.failures))
-            entries.append((page.keys[place], name, port, crc, reasons[place], turns, room, limits[place].pool, *rank))
+            rank = (past.failures, past.released_at, draw(page.url_crcs[place], past.failures))
+            entries.append(Contender(self._judged + place, name, turns, room, cap_rule, *rank))
         self.turns.enter(entries)
+        self._judged += len(reasons)
         return reasons
+
+    def free_the_winners(self, reasons: list[Reason | None], first: int) -> None:
+        """Take the holds off a page's URLs that have won a turn. `first` is how many URLs came before the page."""
+        for number in self.turns.winners(range(first, first + len(reasons))):
+            reasons[number - first] = None
 
     def owed(self) -> dict[str, int]:
         """Since when each host is owed the slots that a cooldown or a cap has kept its URLs from."""
@@ -85,9 +95,9 @@ class Judge:
         return {name: found.slots_since for name in names if (found := self.allowance_of(name))}
 
     def _hold(self, page: UrlPage, reasons: list[Reason | None], hosts: HostList, hold: Reason) -> None:
-        covered, weaker = hosts.covered_names(page.names) if hosts else (), REASONS[REASONS.index(hold) :]
-        for place, host in enumerate(page.hosts) if covered else ():
-            if host and host.name in covered and reasons[place] in (None, *weaker) and host in hosts:
-                if reasons[place] is None and hold == "cooldown":
-                    self._cooling_in_a_slot.add(host.name)
+        weaker = (None, *REASONS[REASONS.index(hold) :])
+        for place in compress(range(len(reasons)), page.are_of(hosts)) if hosts else ():
+            if reasons[place] is None and hold == "cooldown":
+                self._cooling_in_a_slot.add(page.names[place])
+            if reasons[place] in weaker:
                 reasons[place] = hold

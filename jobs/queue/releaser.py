@@ -23,7 +23,7 @@ from jobs.queue.judge import Judge
 from jobs.queue.ledger.bookkeeping import Bookkeeper
 from jobs.queue.ledger.paused_hosts import read_paused_hosts
 from jobs.queue.policy.decision import Policy, held_text
-from jobs.queue.selection import HostTally, RetrySelection
+from jobs.queue.selection import HostTally, RetrySelection, UntilAHostIsPaused
 from jobs.queue.survey import HostHolds, Survey
 from jobs.queue.tables.cooldowns import CooldownTable
 from jobs.queue.tables.hosts import Host, HostList
@@ -35,6 +35,7 @@ from jobs.state.store import StateStore
 from jobs.state.tables import State
 from jobs.sweep.change import Change
 from jobs.sweep.loop import cursor_on, sweep
+from jobs.sweep.selection import EveryRow
 from jobs.sweep.throttle import Throttle, Throttles
 
 log = structlog.get_logger()
@@ -97,9 +98,11 @@ class Releaser:
     ) -> Report:
         """`scope` limits it to some hosts. Unless that is for a requeue, the operator vouches that they answer."""
         checkpoint, holds = ctx.checkpoint, self._holds(ctx.clock)
-        tally = HostTally() if ctx.is_dry_run and not is_requeue and urls.has_hosts else None
-        if not (self._open_cooldowns or self.tracks_retries or holds.paused or scope is not None or tally):
-            return self._release_all(ctx, urls)
+        needs_tally = ctx.is_dry_run and not is_requeue and urls.has_hosts
+        if not (self._open_cooldowns or self.tracks_retries or holds.paused or scope is not None):
+            survey = Survey(urls, Judge(self.policy, to_ms(ctx.as_of)), holds, None, None)
+            report = self._release_all(ctx, survey)
+            return _with_tally(report, survey) if needs_tally else report
 
         # With no reset, nothing else would look at the other hosts' releases.
         watched = None if is_requeue and self._has_no_reset else scope
@@ -120,10 +123,11 @@ class Releaser:
                 scope,
                 renews_caps=is_fresh and not is_requeue,
                 is_vouched_for=is_vouched_for,
+                may_probe=is_fresh,
             )
-        report = sweep(ctx, self._throttles, urls.release, RetrySelection(survey, checkpoint, tally))
-        if tally:
-            return replace(report, released_by_host=tally.released, held_by_host=+tally.held)
+        report = sweep(ctx, self._throttles, urls.release, RetrySelection(survey, checkpoint))
+        if needs_tally:
+            return _with_tally(report, survey)
         if not books or ctx.is_dry_run:
             return report
 
@@ -166,6 +170,7 @@ class Releaser:
         *,
         renews_caps: bool,
         is_vouched_for: bool = False,
+        may_probe: bool = True,
     ) -> Survey:
         """Note the outcomes of earlier releases, and work out what each host may get."""
         if books is None:
@@ -175,7 +180,9 @@ class Releaser:
         if is_vouched_for and scope is not None:
             books.end_silence(scope)
         elif self.policy.probing:
-            judge.begin_probing(books.known_hosts(), books.successes, books.pending, books.last.began_at)
+            judge.begin_probing(
+                books.known_hosts(), books.successes, books.pending, books.last.began_at, may_probe=may_probe
+            )
         return Survey(urls, judge, holds, books, scope)
 
     def _stall(self, books: Bookkeeper) -> str | None:
@@ -188,10 +195,13 @@ class Releaser:
             "RECRAWL_RETRY_STALLED_AFTER."
         )
 
-    def _release_all(self, ctx: RunContext, urls: UrlTable) -> Report:
+    def _release_all(self, ctx: RunContext, survey: Survey) -> Report:
         """Release every skipped URL. A table with no usable key gets the cron line's very statement."""
+        urls = survey.urls
         if urls.usable_key:
-            return sweep(ctx, self._throttles, urls.release)
+            by_host = partial(RetrySelection, survey, ctx.checkpoint)
+            selection = UntilAHostIsPaused(EveryRow(urls.release), survey.holds, by_host)
+            return sweep(ctx, self._throttles, urls.release, selection)
         log.warning(
             "no usable key", job=ctx.job, detail=f"One UPDATE locks all skipped rows at once. {urls.table.key_remedy}"
         )
@@ -211,6 +221,13 @@ class Releaser:
             ctx.checkpoint.note_whole_since(ctx.clock())
             retry_on_lock(commit, urls.database.timeout)
         return Report()
+
+
+def _with_tally(report: Report, survey: Survey) -> Report:
+    tally = HostTally()
+    for page in survey.all_pages():
+        tally.add(page)
+    return replace(report, released_by_host=tally.released, held_by_host=tally.held)
 
 
 def _write(ctx: RunContext, wait: Callable[[], None], change: Callable[[sa.Connection], object]) -> None:

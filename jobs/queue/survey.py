@@ -1,9 +1,13 @@
 """One pass over the skipped URLs, which reads them and their pasts and has them judged."""
 
+import pickle
+import tempfile
 import time
-from collections.abc import Callable, Generator, Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import compress
+from operator import not_
 from typing import NamedTuple
 
 from jobs.db.key import Key
@@ -17,10 +21,11 @@ from jobs.queue.tables.urls import UrlTable
 from jobs.sweep.pages import read_ahead
 
 _FREE_READING = 0.25  # seconds
+_SPOOLED_IN_MEMORY = 16_000_000  # bytes
 
 
 class HostHolds:
-    """The hosts that are cooling or paused. They are read for each batch, if that takes at most 5% of the time."""
+    """The hosts that are cooling or paused. Both are read again for each batch."""
 
     def __init__(self, read_cooling: Callable[[], HostList], read_paused: Callable[[], HostList]) -> None:
         self._read_cooling, self._read_paused = read_cooling, read_paused
@@ -28,17 +33,40 @@ class HostHolds:
         self.refresh()  # A list that cannot be read fails the run, even one with nothing to release.
 
     def refresh(self) -> "HostHolds":
-        started = time.monotonic()
+        """The cooldowns may be very many, so reading them gets at most 5% of the time."""
+        self.paused, started = self._read_paused(), time.monotonic()
         if self._spent < _FREE_READING + (started - self._began) / 20:
-            self.cooling, self.paused = self._read_cooling(), self._read_paused()
+            self.cooling = self._read_cooling()
             self._spent += time.monotonic() - started
         return self
 
 
 class JudgedPage(NamedTuple):
     rows: UrlPage
-    pasts: list[Past]
     reasons: list[Reason | None]  # None for a URL that is to be released
+
+    @property
+    def are_free(self) -> list[bool]:
+        return list(map(not_, self.reasons))
+
+    def part(self, start: int, end: int) -> "JudgedPage":
+        return JudgedPage(UrlPage._make(column[start:end] for column in self.rows), self.reasons[start:end])
+
+
+class _Spool:
+    """Keeps pages in a temporary file."""
+
+    def __init__(self) -> None:
+        self._file, self._count = tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY), 0  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def add(self, page: JudgedPage) -> None:
+        pickle.dump(page, self._file)
+        self._count += 1
+
+    def __iter__(self) -> Iterator[JudgedPage]:
+        self._file.seek(0)
+        return (pickle.load(self._file) for _ in range(self._count))
 
 
 class Survey:
@@ -48,33 +76,44 @@ class Survey:
         """`books` is None while retries are not tracked. `scope` leaves out the URLs of all other hosts."""
         self.urls, self.judge, self.holds, self.books, self._scope = urls, judge, holds, books, scope
         self.seen = IdSet()  # of the URLs that have a past
+        self._spool: _Spool | None = None
 
-    def pages(self, after: Key | None, upto: Key) -> Generator[JudgedPage, None, None]:
-        """The skipped URLs in (after, upto]. A page may be empty, so that the caller is never kept waiting long."""
+    def pages(self, after: Key | None, upto: Key) -> Iterator[JudgedPage]:
+        """Judge the skipped URLs in (after, upto]. A page may be empty, so that the caller is never kept waiting long.
+
+        Under probing or a cap, a URL's fate depends on its host's other URLs. Then all are read before any is given.
+        """
+        if not self.judge.policy.has_turns:
+            yield from self._read_and_judge(after, upto)
+            return
+        if self._spool is None:
+            self._spool = _Spool()
+            for page in self._read_and_judge(after, upto):
+                self._spool.add(page)
+                yield JudgedPage(UrlPage.empty(), [])
+        first = 0
+        for page in self._spool:
+            self.judge.free_the_winners(page.reasons, first)
+            first += len(page.reasons)
+            yield page
+
+    def all_pages(self) -> Iterator[JudgedPage]:
+        return self.pages(None, self.urls.last_key())
+
+    def pasts_of(self, rows: UrlPage) -> list[Past]:
+        return self.books.failed_urls.pasts_of(rows) if self.books else [NO_PAST] * len(rows.keys)
+
+    def _read_and_judge(self, after: Key | None, upto: Key) -> Iterator[JudgedPage]:
         # The server finds the next URLs, and their pasts, while we judge these.
         with (
             closing(read_ahead(map(self._in_scope, self.urls.skipped_pages(self._scope)(after, upto)))) as found,
-            closing(read_ahead(map(self._with_pasts, found))) as with_pasts,
+            closing(read_ahead((rows, self.pasts_of(rows)) for rows in found)) as with_pasts,
         ):
             for rows, pasts in with_pasts:
                 yield self._judged(rows, pasts)
 
-    def settled_pages(self) -> Iterator[JudgedPage]:
-        """All of them, with no hold on those that get a turn. Finding these may take a pass of its own."""
-        upto, policy, winners = self.urls.last_key(), self.judge.policy, set()
-        if policy.probing or policy.has_caps:
-            for _ in self.pages(None, upto):
-                pass
-            winners = {each.key for each in self.judge.turns.winners()}
-        for rows, pasts, reasons in self.pages(None, upto):
-            lifted = [None if key in winners else reason for key, reason in zip(rows.keys, reasons, strict=True)]
-            yield JudgedPage(rows, pasts, lifted)
-
     def _in_scope(self, page: UrlPage) -> UrlPage:
         return page if self._scope is None else page.of_hosts(self._scope)
-
-    def _with_pasts(self, page: UrlPage) -> tuple[UrlPage, list[Past]]:
-        return page, self.books.failed_urls.pasts_of(page) if self.books else [NO_PAST] * len(page.keys)
 
     def _judged(self, rows: UrlPage, pasts: list[Past]) -> JudgedPage:
         if self.books:
@@ -85,4 +124,4 @@ class Survey:
                 is_noted = [each not in unnoted for each in ids]
                 rows, pasts = rows.only(is_noted), list(compress(pasts, is_noted))
         reasons = self.judge.reasons(rows, pasts, cooling=self.holds.cooling, paused=self.holds.paused)
-        return JudgedPage(rows, pasts, reasons)
+        return JudgedPage(rows, reasons)

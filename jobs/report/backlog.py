@@ -22,7 +22,7 @@ class Backlog:
 def read_backlog(urls: UrlTable) -> Backlog:
     backlog, last = Backlog(), urls.last_key()
     for page in urls.skipped_pages()(None, last) if last is not None else ():
-        backlog.by_host.update(host.name if host else "" for host in page.hosts)
+        backlog.by_host.update(page.names)
         for error, count in Counter(page.errors).items():
             kind = kind_of(error)
             has_room = kind in backlog.by_error or len(backlog.by_error) < _MOST_KINDS

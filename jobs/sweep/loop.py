@@ -98,7 +98,7 @@ class _Sweep:
         self._rows_of_earlier_steps = rows_of_earlier_steps
         self._ctx, self._throttle, self._change = ctx, throttle, change
         self._checkpoint, self._pace = ctx.checkpoint, Pace(change.key.longest_list)
-        self._selection = selection or EveryRow(change, self._pace)
+        self._selection = selection or EveryRow(change)
         self._batches = BatchWriter(ctx, change, self._pace)
         self._refusals = Refusals()
         self._inherited_lists = set(ctx.checkpoint.postponed)  # from an earlier try
@@ -122,7 +122,7 @@ class _Sweep:
 
     def _advance(self, cursor: Cursor) -> None:
         under_way: deque[Future[None]] = deque()
-        batches = self._selection.batches(cursor.after, cursor.upto, lambda: self._pace.size)
+        batches = self._selection.batches(cursor.after, cursor.upto, self._pace)
         with closing(batches), ThreadPoolExecutor(_BATCHES_AT_ONCE, "batch") as threads:
             self._throttle.wait()
             for batch in batches:

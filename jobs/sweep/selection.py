@@ -41,8 +41,8 @@ Batches = Generator[Batch | Span | None, None, None]
 
 
 class Selection(Protocol):
-    def batches(self, after: Key | None, upto: Key, size: Callable[[], int]) -> Batches:
-        """Batches in key order, of up to `size()` keys. Yield None after each read, so that a throttle can act."""
+    def batches(self, after: Key | None, upto: Key, pace: Pace) -> Batches:
+        """Batches in key order, of up to `pace.size` keys. Yield None after each read, so that a throttle can act."""
 
     def batch_again(self, keys: Sequence[Key]) -> Batch:
         """Make a batch of keys that were chosen before and put off. Leave out those that no longer match."""
@@ -51,15 +51,15 @@ class Selection(Protocol):
 class EveryRow:
     """Leaves nothing out, as a plain statement does."""
 
-    def __init__(self, change: Change, pace: Pace) -> None:
-        self._change, self._pace = change, pace
+    def __init__(self, change: Change) -> None:
+        self._change = change
         self._pager = Pager(change.table, change.key, change.condition, change.ordered_index)
 
-    def batches(self, after: Key | None, upto: Key, size: Callable[[], int]) -> Batches:
+    def batches(self, after: Key | None, upto: Key, pace: Pace) -> Batches:
         keys: list[Key] = []
 
         def take() -> Batch:
-            taken = keys[: size()]
+            taken = keys[: pace.size]
             del keys[: len(taken)]
             return Batch(keys=taken, examined=len(taken), last=taken[-1])
 
@@ -69,9 +69,9 @@ class EveryRow:
                 for page in pages:
                     keys += page.keys
                     density, after = self._density(page), page.keys[-1] if page.keys else after
-                    if len(keys) < size():  # less than a batch waits for the next page
+                    if len(keys) < pace.size:  # less than a batch waits for the next page
                         yield None
-                    while len(keys) >= size():
+                    while len(keys) >= pace.size:
                         yield take()
             while keys:
                 yield take()
@@ -79,7 +79,7 @@ class EveryRow:
                 return
             for _ in range(_SPANS_BETWEEN_READS):
                 if after < upto:
-                    width = round(self._pace.rows_in_time * min(1 / density, _WIDEST_SPAN))
+                    width = round(pace.rows_in_time * min(1 / density, _WIDEST_SPAN))
                     span = Span(after, min(after + width, upto))
                     after = span.last
                     yield span

@@ -16,13 +16,19 @@ from jobs.state.tables import State
 _ROWS_PER_READ = 20
 
 
+def cap_group(host: str, cap_rule: int) -> str:
+    """The name under which a URL is counted. The URLs of a rule for some error have a cap of their own."""
+    return f"{host} {cap_rule}" if cap_rule else host
+
+
 def read_host_releases(state: State, wanted: Callable[[Iterable[str]], set[str]] = set) -> Counter[str]:
     """`wanted` picks from some hosts' names those that the caller has a use for."""
     table, total = state.table(HOST_RELEASES), Counter[str]()
     for ids in id_pages(state, table.c.id, state.ours(table), _ROWS_PER_READ):
         with state.database.connect() as conn:
             for counts in map(json.loads, conn.scalars(sa.select(table.c.counts).where(table.c.id.in_(ids)))):
-                total.update({name: counts[name] for name in wanted(counts)})
+                hosts = wanted(group.partition(" ")[0] for group in counts)
+                total.update({group: count for group, count in counts.items() if group.partition(" ")[0] in hosts})
     return total
 
 

@@ -40,7 +40,7 @@ class RetryLimits(NamedTuple):
     max_per_host: int = 0
     release: bool = True
     rules: tuple[int, ...] = ()  # the lines of the rules that have a say
-    pool: int = 0  # the line of a rule whose cap is for only those URLs of a host that have some error
+    cap_rule: int = 0  # the line of a rule whose cap is for only those URLs of a host that have some error
 
 
 def decide(crc: int, past: Past, limits: RetryLimits, allowance: Allowance | None, now: int) -> Reason | None:
@@ -85,6 +85,7 @@ class Policy:
             max_per_host=settings.retry_max_per_host or 0,
         )
         self.has_caps = bool(self.limits.max_per_host or any(rule.max_per_host for rule in rules))
+        self.has_turns = bool(self.probing or self.has_caps)  # so that a host's URLs compete
         self.needs_errors = any(rule.error for rule in rules)
         self._limits_by_rules: dict[tuple[int, ...], RetryLimits] = {(): self.limits}
 
@@ -98,6 +99,9 @@ class Policy:
         if places not in self._limits_by_rules:
             self._limits_by_rules[places] = self._under_rules(places)
         return self._limits_by_rules[places]
+
+    def limits_for_each(self, hosts: Sequence[str], errors: Sequence[str]) -> list[RetryLimits]:
+        return list(map(self.limits_for, hosts, errors)) if self.rules else [self.limits] * len(hosts)
 
     def after_failure(self, past: Past, host: str, news: HostNews, released_at: int) -> Past:
         """Count a failure. With probing, an outage or a skip without a fetch uses up no attempt."""
@@ -114,7 +118,7 @@ class Policy:
                 limits = limits._replace(max_attempts=0, max_failures=rule.max_attempts)
                 lines["max_attempts"] = rule.line
             if rule.max_per_host is not None:
-                limits = limits._replace(max_per_host=rule.max_per_host, pool=rule.line if rule.error else 0)
+                limits = limits._replace(max_per_host=rule.max_per_host, cap_rule=rule.line if rule.error else 0)
                 lines["max_per_host"] = rule.line
             if rule.release is not None:
                 limits, lines["release"] = limits._replace(release=rule.release), rule.line

@@ -18,24 +18,42 @@ _LONG_URLS_AT_ONCE = 32
 
 
 class UrlPage(NamedTuple):
-    """Rows in key order."""
+    """Rows in key order, as a list for each column."""
 
     keys: list[Key]
-    hosts: list[Host | None]
+    names: list[str]  # of their hosts. It is empty text for a URL that has no readable host.
+    ports: list[int | None]
     url_crcs: list[int]  # 0 if the URL column is not read
     errors: list[str]  # empty if they are not read
 
+    @classmethod
+    def of(cls, keys: list[Key], hosts: list[Host | None], url_crcs: list[int], errors: list[str]) -> "UrlPage":
+        names, ports = [host.name if host else "" for host in hosts], [host and host.port for host in hosts]
+        return cls(keys, names, ports, url_crcs, errors)
+
+    @classmethod
+    def empty(cls) -> "UrlPage":
+        return cls([], [], [], [], [])
+
     @property
-    def names(self) -> list[str]:
-        """The names of the URLs' hosts. It is empty text for a URL that has no readable host."""
-        return [host.name if host else "" for host in self.hosts]
+    def hosts(self) -> list[Host | None]:
+        return [Host(name, port) if name else None for name, port in zip(self.names, self.ports, strict=True)]
+
+    def extend(self, other: "UrlPage") -> None:
+        columns: zip[tuple[list[Value], list[Value]]] = zip(self, other, strict=True)
+        for column, more in columns:
+            column += more
 
     def only(self, wanted: Sequence[bool]) -> "UrlPage":
         return UrlPage._make(list(compress(column, wanted)) for column in self)
 
+    def are_of(self, hosts: HostList) -> list[bool]:
+        """For each row, whether `hosts` cover its host."""
+        names, rows = hosts.covered_names(self.names), zip(self.names, self.ports, strict=True)
+        return [name in names and Host(name, port) in hosts for name, port in rows]
+
     def of_hosts(self, hosts: HostList) -> "UrlPage":
-        names = hosts.covered_names(self.names)
-        return self.only([host is not None and host.name in names and host in hosts for host in self.hosts])
+        return self.only(self.are_of(hosts))
 
 
 def users_url(text: str) -> Column:
@@ -90,14 +108,14 @@ class UrlReader:
     def _parsed(self, page: Page) -> UrlPage:
         errors = [""] * len(page.keys) if self._error is None else _texts(page.columns[0])
         if self._url is None:
-            return UrlPage(page.keys, self._listed_hosts(page), [0] * len(page.keys), errors)
+            return UrlPage.of(page.keys, self._listed_hosts(page), [0] * len(page.keys), errors)
         hosts: list[Host | None] = []
         crcs: list[int] = []
         for urls in self._whole_urls(page):
             crcs += map(zlib.crc32, map(str.encode, urls))
             if self._host is None:
                 hosts += map(host_of_url, urls)
-        return UrlPage(page.keys, hosts if self._host is None else self._listed_hosts(page), crcs, errors)
+        return UrlPage.of(page.keys, hosts if self._host is None else self._listed_hosts(page), crcs, errors)
 
     def _listed_hosts(self, page: Page) -> list[Host | None]:
         return list(map(host_of_entry, _texts(page.columns[0 if self._error is None else 1])))
