@@ -76,6 +76,19 @@ class Schedule:
             raise NeverFires(f"`{text}` never fires: that month has no such day. Correct the day or the month.")
         return schedule
 
+    @classmethod
+    def of_identity(cls, identity: str) -> "Schedule":
+        """The schedule that has this `identity`. It is off if this machine does not know its zone."""
+        if interval := re.fullmatch(r"(?:(\d+) days?, )?(\d+):(\d+):(\d+)", identity):
+            days, hours, minutes, seconds = (int(part or 0) for part in interval.groups())
+            every = timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
+            return cls.parse(f"@every {exact_duration(every)}", UTC)
+        *fields, zone = identity.split(maxsplit=len(_FIELDS))
+        try:
+            return cls.parse(" ".join(fields), parse_zone(zone)) if fields[2:] else cls.parse(identity, UTC)
+        except ValueError:
+            return cls("off", UTC)
+
     @property
     def is_off(self) -> bool:
         return not (self.fields or self.every or self.after)
@@ -91,10 +104,8 @@ class Schedule:
         """Whether the schedule with that identity has the same times, as under another name of the same zone."""
         if identity == self.identity:
             return True
-        words = identity.split(maxsplit=len(_FIELDS))
-        try:
-            other = Schedule.parse(" ".join(words[:-1]), parse_zone(words[-1]))
-        except ValueError:  # it has no cron fields, and so no zone
+        other = Schedule.of_identity(identity)
+        if not other.fields:
             return False
         had_the_same_time = other.latest(after=since, until=now) == self.latest(after=since, until=now)
         return had_the_same_time and other.upcoming(now, _TIMES_COMPARED) == self.upcoming(now, _TIMES_COMPARED)

@@ -84,6 +84,15 @@ class Contention(DatabaseError):
     remedy = "Look for a long transaction, a table lock or a pending ALTER TABLE."
 
 
+class Bug(RecrawlError):
+    """An exception that recrawl did not expect. Its text is left out, because it may quote a secret."""
+
+    code = "internal"
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"A bug in recrawl ({type(error).__name__}). Please report it.")
+
+
 class NotFound(RecrawlError):
     code = "not_found"
 

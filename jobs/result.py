@@ -69,10 +69,6 @@ class Failure(NamedTuple):
     def of(cls, error: RecrawlError) -> "Failure":
         return cls(error.code, str(error), error.exit_status, error.is_final)
 
-    @classmethod
-    def of_bug(cls, error: Exception) -> "Failure":
-        return cls("internal", f"A bug in recrawl ({type(error).__name__}). Please report it.")
-
     @property
     def is_transient(self) -> bool:
         return self.code in (*(kind.code for kind in (*TRANSIENT, Interrupted, LeaseLost)), ORPHANED, ROWS_LOCKED)

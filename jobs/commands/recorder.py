@@ -1,6 +1,7 @@
-"""Writes the runs of local commands to our tables, in the background. No command ever waits for the database."""
+"""Writes the runs of local commands to our tables, in the background. No command waits for a server."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,6 +27,8 @@ from jobs.state.tables import State
 log = structlog.get_logger()
 _RENEW_EVERY, _LEASE = 5, timedelta(seconds=15)
 _MOST_UNRECORDED = 10_000
+_LONGEST_HOLD_UP = 2  # seconds, as is the next
+_TOGETHER_WITHIN = 0.1  # in which the other lines of the same minute are added
 
 
 class LocalRecorder:
@@ -45,7 +48,7 @@ class LocalRecorder:
         self._thread.start()
 
     def add(self, run: Run, is_trouble: bool = False) -> None:
-        """Call it at a run's start, and again at its end."""
+        """Call it at a run's end. At its start, call `add_start`."""
         if not self._store.is_enabled:
             return
         if len(self._unrecorded) < _MOST_UNRECORDED:
@@ -53,6 +56,16 @@ class LocalRecorder:
             self._has_work.set()
         else:
             log.warning("run not recorded", job=run.job, error="The database has not answered for too long.")
+
+    def add_start(self, run: Run) -> None:
+        """On SQLite it waits until this is written. The command may write to the same file, with no busy timeout."""
+        self.add(run)
+        if not (self._store.is_enabled and self._is_ready() and self._store.has_one_writer):
+            return
+        deadline = time.monotonic() + _LONGEST_HOLD_UP
+        time.sleep(_TOGETHER_WITHIN)
+        while self._unrecorded and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def close(self) -> None:
         """Make one more try at what is left."""

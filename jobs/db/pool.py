@@ -36,6 +36,7 @@ class ConnectionPool:
             hide_parameters=True,
             execution_options={"preserve_rowcount": True},  # also for statements of our own making
         )
+        _accept_unknown_types(self.engine)
         dialect.set_up_engine(self.engine)
         sa.event.listen(self.engine, "checkout", self._test)
         sa.event.listen(self.engine, "before_cursor_execute", _add_prefix, retval=True)
@@ -77,3 +78,20 @@ def _add_prefix(
     _many: bool,
 ) -> tuple[str, Value]:
     return (context.execution_options.get(PREFIX_OPTION, "") if context else "") + sql, parameters
+
+
+class _UnknownType(sa.types.NullType):
+    """A type that is newer than SQLAlchemy, such as MySQL's `VECTOR(384)`, whatever arguments it has."""
+
+    def __init__(self, *_arguments: object, **_options: object) -> None:
+        pass
+
+
+class _TypesByName(dict[str, type]):
+    def __missing__(self, name: str) -> type:
+        return _UnknownType
+
+
+def _accept_unknown_types(engine: sa.Engine) -> None:
+    """Reflecting a table must not fail on a column that we do not use."""
+    engine.dialect.ischema_names = _TypesByName(engine.dialect.ischema_names)  # type: ignore[attr-defined]

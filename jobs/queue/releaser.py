@@ -31,6 +31,8 @@ from jobs.queue.tables.urls import UrlTable
 from jobs.result import Counts, Report, Run
 from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
+from jobs.state.runs import last_complete_run
+from jobs.state.snapshot import RESET
 from jobs.state.store import StateStore
 from jobs.state.tables import State
 from jobs.sweep.change import Change
@@ -64,11 +66,19 @@ class Releaser:
         return self._open_urls(with_errors or self.policy.needs_errors)
 
     def held_urls_in(self, footprint: Footprint) -> Change | None:
-        """The skipped URLs, if `footprint` has their table and a rule, a cooldown or a pause can hold some."""
+        """The skipped URLs, if `footprint` has their table and some can be held, or were at the last reset."""
         if not footprint.overlaps(self._url_table):
             return None
         can_hold = self.retry_settings.has_retry_policy or self._open_cooldowns or self._holds(utc_now).paused
-        return self.open_urls().release if can_hold else None
+        return self.open_urls().release if can_hold or self._last_reset_held_any() else None
+
+    def _last_reset_held_any(self) -> bool:
+        with suppress(MigrationDue):
+            state = self._store.for_reading()
+            with state.database.connect() as conn:
+                last = last_complete_run(state, conn, RESET)
+            return last is not None and last.counts.held.total() > 0
+        return False
 
     def verify_cooldowns(self) -> None:
         if self._open_cooldowns:

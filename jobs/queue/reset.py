@@ -13,12 +13,13 @@ from jobs.queue.tables.hosts import host_of_entry
 from jobs.result import Finding, Report, Run
 from jobs.run.context import RunContext
 from jobs.run.job import Job
+from jobs.state.snapshot import RESET
 
 log = structlog.get_logger()
 
 
 class ResetJob(Job):
-    name = "reset"
+    name = RESET
     is_built_in = True
     has_own_lease = False
 

@@ -83,7 +83,7 @@ def set_pause(state: State, job: str, until: datetime | None) -> None:
 def _described(state: State, job: Job, rank: int) -> JobState:
     new = job.new_state(rank)
     lease = own_lease_name(state.queue, job.name) if job.has_own_lease else state.queue
-    definition = replace(new.definition, footprint=job.footprint())
+    definition = replace(new.definition, footprint=job.known_footprint())
     return replace(new, definition=definition, lease=None if job.is_local else lease)
 
 

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from datetime import datetime
 
-from config.errors import UsageError
+from config.errors import RecrawlError, UsageError
 from config.jobfiles.options import Options
 from config.schedule import Schedule
-from jobs.db.footprint import Footprint
+from jobs.db.footprint import ANY_TABLE, Footprint
 from jobs.result import Finding, Report, Run
 from jobs.run.context import RunContext
 from jobs.state.definitions import Definition
@@ -43,6 +43,15 @@ class Job(ABC):
     def footprint(self) -> Footprint:
         """Ask the database which tables a run may use. Jobs that share one take turns."""
         return Footprint()
+
+    def known_footprint(self) -> Footprint:
+        """The footprint, or every table if a bug hides it. The job's own run then fails, and holds up no other."""
+        try:
+            return self.footprint()
+        except RecrawlError:
+            raise
+        except Exception:
+            return Footprint(frozenset([ANY_TABLE]), changes_rows=True)
 
     def preflight(self) -> None:  # noqa: B027
         """Raise if the settings do not fit the database. It only reads."""

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from typing import TypeVar
 
 import sqlalchemy as sa
+import structlog
 
 from config.settings import StateSettings
 from jobs.db.footprint import Footprint
@@ -21,15 +22,16 @@ from jobs.run.listener import Listener
 from jobs.run.plan import Decision, is_in_the_way, missed_because, plan
 from jobs.state.checkpoint import Checkpoint
 from jobs.state.history import as_stored, orphaned, prune, record_end
-from jobs.state.job_states import dump_failure, place_in_line, read_snapshot, store_definition, update_job
+from jobs.state.job_states import dump_failure, place_in_line, read_snapshot, store_definition, store_times, update_job
 from jobs.state.leases import Lease, extend_once, instance_name, lock_order, revoke
 from jobs.state.postponed_keys import delete_lists_of, read_lists
-from jobs.state.runs import end_run, has_had_a_run, insert_run, resume_run
+from jobs.state.runs import end_run, has_had_a_run, insert_run, instances_ahead, last_times, mark_early_runs, resume_run
 from jobs.state.schema import JOB_STATES
-from jobs.state.snapshot import DueTimes, JobState, Snapshot
+from jobs.state.snapshot import GRACE, DueTimes, JobState, Snapshot
 from jobs.state.store import StateStore
 from jobs.state.tables import State
 
+log = structlog.get_logger()
 T = TypeVar("T")
 
 
@@ -70,6 +72,7 @@ class Line:
         ):
             self._unannounced_since = self._unannounced_since or self._clock()  # Our tables are new, or were emptied.
         has_news = any(_has_news(job, decisions[job.name]) for job in own if job.name in decisions)
+        has_news |= any(job.has_times_from_the_future(self._clock()) for job in own)
         return not (has_news or self._unannounced_since or any(map(self._has_lost_its_process, snapshot.jobs)))
 
     def settle(self) -> None:
@@ -85,7 +88,7 @@ class Line:
 
         It goes on with a run that is half done, or with the one whose id is `resumed`. Otherwise it begins a new one.
         """
-        footprint, own = job.footprint(), [job.new_state(0)]
+        footprint, own = job.known_footprint(), [job.new_state(0)]
 
         def require_free(snapshot: Snapshot) -> JobState:
             ours = _with_footprint(snapshot.ours[job.name], footprint)
@@ -115,7 +118,7 @@ class Line:
     def _advance(self, claimant: Job | None) -> Checkpoint | None:
         self.announce()
         state, ended = self._store.for_writing(), list[Run]()
-        footprint = claimant.footprint() if claimant else None  # Its tables may have changed since its last run.
+        footprint = claimant.known_footprint() if claimant else None  # Its tables may have changed since its last run.
 
         def advance(conn: sa.Connection, snapshot: Snapshot) -> Checkpoint | None:
             ended.clear()
@@ -155,6 +158,8 @@ class Line:
             snapshot = read_snapshot(state, conn, own)
             if lost := list(filter(self._has_lost_its_process, snapshot.jobs)):
                 _revoke_leases(state, conn, lost, self._settings.lease_duration)
+                snapshot = read_snapshot(state, conn, own)
+            if _forget_the_future(state, conn, snapshot, own, self._clock()):
                 snapshot = read_snapshot(state, conn, own)
             return change(conn, snapshot)
 
@@ -199,7 +204,11 @@ class Line:
     def _first_run_for(self, state: State, conn: sa.Connection, job: JobState, times: DueTimes | None) -> Run | None:
         """None if that time has had a run, as when the clock has been put back."""
         assert times is not None
-        return None if has_had_a_run(state, conn, job.name, times.last) else self._new_run(job, times.last)
+        # A run that looked early was not, if it is the clock that was behind. Then its time comes again, but late.
+        even_if_early = self._clock() - times.last > GRACE and not job.is_the_reset
+        if has_had_a_run(state, conn, job.name, times.last, even_if_early=even_if_early):
+            return None
+        return self._new_run(job, times.last)
 
     def _new_run(self, job: JobState, time: datetime | None) -> Run:
         return Run(
@@ -271,6 +280,29 @@ def _revoke_leases(state: State, conn: sa.Connection, jobs: Sequence[JobState], 
         if job.holder and job.holder.lease in revoked:
             for run in job.open_runs:
                 record_end(state, conn, job, orphaned(run))
+
+
+def _forget_the_future(
+    state: State, conn: sa.Connection, snapshot: Snapshot, own: Sequence[JobState], now: datetime
+) -> bool:
+    """Undo what was stored while a clock was ahead, and return whether there was any.
+
+    Another daemon that is alive is left to undo its own. If its clock is still ahead, it would only run them again.
+    """
+    others, has_forgotten = {daemon.instance for daemon in snapshot.daemons} - {instance_name()}, False
+    for job in (snapshot.ours[each.name] for each in own if each.name in snapshot.ours):
+        if not job.has_times_from_the_future(now):
+            continue
+        limit = job.latest_credible_time(now)
+        if others.isdisjoint(instances_ahead(state, conn, job.name, limit)):
+            log.warning("clock was ahead", job=job.name, action="forgetting the times that it stored")
+            mark_early_runs(state, conn, job.name, limit)
+            served_until, succeeded_at = last_times(state, conn, job.name, limit)
+            store_times(
+                state, conn, job.without_the_future(now, served_until=served_until, last_success_at=succeeded_at)
+            )
+            has_forgotten = True
+    return has_forgotten
 
 
 def _with_footprint(job: JobState, footprint: Footprint) -> JobState:

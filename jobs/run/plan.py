@@ -9,11 +9,12 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from config.times import format_duration
-from jobs.errors import OUT_OF_TURN, TOO_LATE
-from jobs.result import Failure
+from jobs.errors import OUT_OF_TURN, TOO_LATE, Unreachable
+from jobs.result import Failure, Run
 from jobs.state.snapshot import GRACE, DueTimes, JobState, Snapshot
 
 LONGEST_WAIT = timedelta(hours=1)
+_SHORT_WAIT = 60  # seconds between two tries, for which a run that has lost its connection keeps its place
 
 PlaceInLine = tuple[datetime, int, tuple[str, ...]]
 
@@ -47,7 +48,9 @@ def is_in_the_way(running: JobState, job: JobState, now: datetime) -> bool:
         return False
     if running.lease == job.lease:
         return True
-    has_run_whole_for_long = running.whole_since is not None and now - running.whole_since >= GRACE
+    if job.is_the_reset and _began_long_ago(running.running_run, now):
+        return False
+    has_run_whole_for_long = running.whole_since is not None and abs(now - running.whole_since) >= GRACE
     return _share_a_table(running, job) and not has_run_whole_for_long
 
 
@@ -88,7 +91,7 @@ def _decide(joined: Decision, jobs: Sequence[JobState], line: Sequence[JobState]
     if other := next((other for other in jobs if is_in_the_way(other, job, now)), None):
         which = "its previous run" if other is job else f"job {other.name}"
         return wait(f"It waits for {which}, which is running on {other.running_on}.", other)
-    if other := _first_ahead(job, line):
+    if other := _first_ahead(job, _line_for_the_reset(job, jobs, line, now) if job.is_the_reset else line):
         return wait(f"It waits for job {other.name}, which uses the same table and is ahead of it.", other)
     needed = _needed_first(job, jobs, now)
     if other := next((other for other in needed if not other.running_on), None):
@@ -103,6 +106,24 @@ def _first_ahead(job: JobState, line: Sequence[JobState]) -> JobState | None:
     """Rule 2: in turn."""
     ahead = (other for other in line if _share_a_table(other, job) and _place(other) < _place(job))
     return min(ahead, key=_place, default=None)
+
+
+def _line_for_the_reset(
+    reset: JobState, jobs: Sequence[JobState], line: Sequence[JobState], now: datetime
+) -> list[JobState]:
+    """The waiting runs that may keep the reset waiting. Each may do so for five minutes at most."""
+    is_late = now - _place(reset)[0] >= GRACE
+    return [
+        other
+        for other in line
+        if _place(other) < _place(reset)
+        and not _began_long_ago(other.run_to_resume, now)
+        and (not is_late or _decide(Decision(other), jobs, line, now).action == "start")
+    ]
+
+
+def _began_long_ago(run: Run | None, now: datetime) -> bool:
+    return run is not None and abs(now - run.started_at) >= GRACE
 
 
 def _has_waited_too_long(job: JobState, times: DueTimes, now: datetime) -> bool:
@@ -120,7 +141,7 @@ def _needed_first(job: JobState, jobs: Sequence[JobState], now: datetime) -> lis
     def is_needed(other: JobState) -> bool:
         if not (other.definition.footprint.changes_rows and _share_a_table(other, job)):
             return False
-        behind_since = other.behind_since(now)
+        behind_since = other.behind_since_any_schedule(now)
         return behind_since is not None and (behind_since, other.definition.rank, other.queues) < _place(job)
 
     return list(filter(is_needed, jobs))
@@ -131,19 +152,33 @@ def _holds_a_place(job: JobState, jobs: Sequence[JobState], now: datetime) -> bo
     if not (times := job.in_line) or job.running_on or job.is_paused(now) or not job.has_daemon:
         return False
     resumed = job.run_to_resume
-    failure = resumed.error if resumed and (resumed.finished_at or now) >= times.last else None
-    has_failed_for_good = failure is not None and not failure.is_transient
+    if resumed and resumed.seconds_until_retry > (0 if _has_ended_by_itself(resumed) else _SHORT_WAIT):
+        return False
     waits_for_a_long_statement = any(
         other.running_on and not is_in_the_way(other, job, now) for other in _needed_first(job, jobs, now)
     )
-    return not (has_failed_for_good or waits_for_a_long_statement or _has_waited_too_long(job, times, now))
+    return not (waits_for_a_long_statement or _has_waited_too_long(job, times, now))
 
 
 def _place(job: JobState) -> PlaceInLine:
-    """A run's place is the first time that it stands for, and a clean-up's is the last."""
-    times = job.in_line
+    """A run's place is the first time that it stands for, and a clean-up's is the last.
+
+    A try that ends by itself gives that place up. The next try goes to the back, and a later time has its own place.
+    """
+    times = job.waiting if job.waiting and _has_ended_by_itself(job.scheduled_run) else job.in_line
     assert times is not None
-    return times.last if job.definition.footprint.is_cleanup else times.first, job.definition.rank, job.queues
+    time = times.last if job.definition.footprint.is_cleanup else times.first
+    resumed = job.run_to_resume
+    if resumed and resumed.finished_at and _has_ended_by_itself(resumed):
+        time = max(time, resumed.finished_at)
+    return time, job.definition.rank, job.queues
+
+
+def _has_ended_by_itself(run: Run | None) -> bool:
+    """Whether its last try has failed or was partial, and was not cut off by a stop or a lost connection."""
+    if run is None or run.error is None:
+        return False
+    return run.state in ("failure", "partial") and run.error.code != Unreachable.code
 
 
 def _share_a_table(one: JobState, other: JobState) -> bool:

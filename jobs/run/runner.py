@@ -15,7 +15,7 @@ from config.times import retry_delay, utc_now
 from config.wording import counted
 from jobs.db.database import Database
 from jobs.db.liveness import Liveness
-from jobs.errors import ROWS_LOCKED, Busy, Contention, LeaseLost, ReadOnly, RowRefused, Unreachable
+from jobs.errors import ROWS_LOCKED, Bug, Busy, Contention, LeaseLost, ReadOnly, RowRefused, Unreachable
 from jobs.result import Counts, Failure, Report, Run, RunState
 from jobs.run.context import DatabaseWriter, DryRunWriter, RunContext, Writer
 from jobs.run.job import Job
@@ -174,7 +174,7 @@ def _report_of(work: Work, ctx: RunContext) -> Report:
         return Report(failure=Failure.of(error))
     except Exception as error:
         log.exception("unexpected error", job=ctx.job)
-        return Report(failure=Failure.of_bug(error))
+        return Report(failure=Failure.of(Bug(error)))
 
 
 def _ending(report: Report, counts: Counts) -> tuple[RunState, Failure | None]:

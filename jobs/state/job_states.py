@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
+from config.schedule import Schedule
 from config.times import to_ms
 from jobs.db.dialect import Value
 from jobs.result import ENDINGS, Report, Run
@@ -47,7 +48,7 @@ def read_snapshot(state: State, conn: sa.Connection, own_jobs: Sequence[JobState
     rows = conn.execute(query.outerjoin_from(jobs, leases, leases.c.queue == jobs.c.lease)).all()
     daemons = live_daemons(state, conn)
     run_ids = {run_id for row in rows for run_id in (row.scheduled_run_id, row.manual_run_id) if run_id}
-    runs = {run.id: run for run in read_runs(state, conn, run_ids)} if run_ids else {}
+    runs = {(run.job, run.id): run for run in read_runs(state, conn, run_ids)} if run_ids else {}
 
     own = {job.name: job for job in own_jobs}
     twins: defaultdict[tuple[str, str], list[JobState]] = defaultdict(list)
@@ -59,8 +60,9 @@ def read_snapshot(state: State, conn: sa.Connection, own_jobs: Sequence[JobState
     return Snapshot([*map(_merged, twins.values()), *unstored], [each for each in daemons if each.queue == state.queue])
 
 
-def _stored_job(row: sa.Row[*tuple[Value, ...]], runs: Mapping[int, Run], *, is_ours: bool) -> JobState:
-    scheduled_run, manual_run = runs.get(row.scheduled_run_id), runs.get(row.manual_run_id)
+def _stored_job(row: sa.Row[*tuple[Value, ...]], runs: Mapping[tuple[str, int], Run], *, is_ours: bool) -> JobState:
+    # If somebody has emptied the history, another job's run may have one of these ids by now.
+    scheduled_run, manual_run = (runs.get((row.job, each)) for each in (row.scheduled_run_id, row.manual_run_id))
     last_time = scheduled_run.scheduled_at if scheduled_run else None
     return JobState(
         name=row.job,
@@ -147,12 +149,14 @@ def with_schedule_from(job: JobState, since: datetime, now: datetime) -> JobStat
     schedule, known = job.schedule, job.scheduled_since
     if known and schedule.is_respelling_of(job.schedule_identity or "off", since=known, now=now):
         return replace(job, schedule_identity=schedule.identity)
+    earlier = Schedule.of_identity(job.schedule_identity or "off")
+    as_it_was = replace(job, definition=replace(job.definition, when=earlier.text, zone=str(earlier.zone)))
     return replace(
         job,
         schedule_identity=schedule.identity,
         scheduled_since=since,
         last_trigger_at=None,
-        first_trigger_at=None,
+        first_trigger_at=None if schedule.is_off or schedule.after else as_it_was.behind_since_any_schedule(since),
         waiting=None,
         begun=None,
         failure=None if schedule.is_off else job.failure,
@@ -163,6 +167,12 @@ def store_schedule(state: State, conn: sa.Connection, job: JobState) -> None:
     triggers = {"last_trigger_at": job.last_trigger_at, "first_trigger_at": job.first_trigger_at}
     schedule = {"schedule": job.schedule_identity, "scheduled_since": job.scheduled_since}
     update_job(state, conn, job, failure=dump_failure(job.failure), **schedule, **triggers, **place_in_line(job))
+
+
+def store_times(state: State, conn: sa.Connection, job: JobState) -> None:
+    """Store every time of the job: those of its schedule, and its successes."""
+    store_schedule(state, conn, job)
+    update_job(state, conn, job, last_success_at=job.last_success_at, succeeded_by_hand_at=job.succeeded_by_hand_at)
 
 
 def place_in_line(job: JobState) -> dict[str, datetime | None]:

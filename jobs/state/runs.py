@@ -12,6 +12,7 @@ from jobs.db.dialect import Condition
 from jobs.db.key import dump_keys, load_keys
 from jobs.position import Cursor, Position
 from jobs.result import Counts, Failure, Report, Run, StepResult
+from jobs.state.postponed_keys import delete_lists_of
 from jobs.state.run_facts import RunFacts, change_facts, delete_facts, insert_facts, load_facts
 from jobs.state.schema import JOB_STATES, RUN_FACTS, RUNS
 from jobs.state.tables import State
@@ -51,9 +52,33 @@ def last_complete_run(state: State, conn: sa.Connection, job: str) -> Run | None
     return next(iter(_read(state, conn, complete, 1)), None)
 
 
-def has_had_a_run(state: State, conn: sa.Connection, job: str, time: datetime) -> bool:
+def has_had_a_run(state: State, conn: sa.Connection, job: str, time: datetime, *, even_if_early: bool) -> bool:
+    """A run is early if it was made while the clock was ahead."""
     runs = state.table(RUNS)
-    return conn.scalar(sa.select(runs.c.id).where(state.ours(runs, job), runs.c.slot == time)) is not None
+    is_for_that_time = (runs.c.scheduled_at if even_if_early else runs.c.slot) == time
+    return conn.scalar(sa.select(runs.c.id).where(state.ours(runs, job), is_for_that_time).limit(1)) is not None
+
+
+def instances_ahead(state: State, conn: sa.Connection, job: str, limit: datetime) -> set[str]:
+    """The processes that have begun a run of the job after `limit`."""
+    runs = state.table(RUNS)
+    return set(conn.scalars(sa.select(runs.c.instance).where(state.ours(runs, job), runs.c.started_at > limit)))
+
+
+def mark_early_runs(state: State, conn: sa.Connection, job: str, limit: datetime) -> None:
+    """Let the times after `limit` have a run again. Their early runs stay in history."""
+    runs = state.table(RUNS)
+    conn.execute(runs.update().where(state.ours(runs, job), runs.c.slot > limit).values(slot=None))
+
+
+def last_times(state: State, conn: sa.Connection, job: str, limit: datetime) -> tuple[datetime | None, datetime | None]:
+    """The job's last scheduled time that has had a run, and its last success, up to `limit`."""
+    runs = state.table(RUNS)
+    ours, succeeded = state.ours(runs, job), (runs.c.status == "success") & runs.c.only_host.is_(None)
+    return (
+        conn.scalar(sa.select(sa.func.max(runs.c.slot)).where(ours, runs.c.slot <= limit)),
+        conn.scalar(sa.select(sa.func.max(runs.c.finished_at)).where(ours, succeeded, runs.c.finished_at <= limit)),
+    )
 
 
 def insert_run(state: State, conn: sa.Connection, run: Run, *, is_local: bool = False) -> Run:
@@ -70,6 +95,9 @@ def insert_run(state: State, conn: sa.Connection, run: Run, *, is_local: bool = 
         tries=1,
         status="running",
     )
+    # If somebody has emptied the table, the id may be that of an earlier run.
+    delete_facts(state, conn, [run_id])
+    delete_lists_of(state, conn, [run_id])
     if run.fingerprint:
         insert_facts(state, conn, run_id, RunFacts(fingerprint=run.fingerprint))
     return replace(run, id=run_id)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from jobs.state.daemons import DaemonRecord
 from jobs.state.definitions import Definition
 from jobs.state.leases import Holder
 
+RESET = "reset"  # the name of that job
 GRACE = timedelta(minutes=5)  # by which a run may be late and still count as on time
 _WRONG_CLOCK = timedelta(hours=3)
 
@@ -39,6 +40,7 @@ class JobState:
     last_success_at: datetime | None = None
     succeeded_by_hand_at: datetime | None = None
     # These two are for `@after`: the other job's last success, and its first since this job's own.
+    # For any other job, the second is the first time of an earlier schedule that no success has followed.
     last_trigger_at: datetime | None = None
     first_trigger_at: datetime | None = None
 
@@ -62,6 +64,14 @@ class JobState:
     @property
     def schedule(self) -> Schedule:
         return self.definition.schedule
+
+    @property
+    def is_the_reset(self) -> bool:
+        return self.name == RESET
+
+    @property
+    def running_run(self) -> Run | None:
+        return next((run for run in self.open_runs if run.state == "running"), None)
 
     @property
     def running_on(self) -> str | None:
@@ -105,6 +115,10 @@ class JobState:
         first = self.schedule.next_after(max(known)) if known and self.scheduled_since else None
         return first if first and first <= now else None
 
+    def behind_since_any_schedule(self, now: datetime) -> datetime | None:
+        """The same, but an edit of its schedule does not make up for a time that it has missed."""
+        return self.first_trigger_at or self.behind_since(now)
+
     def new_times(self, now: datetime) -> DueTimes | None:
         """The times that have passed, and have neither joined the line nor been missed."""
         if self.scheduled_since is None:
@@ -115,18 +129,43 @@ class JobState:
                 return None
             first = self.first_trigger_at or last
             return DueTimes(last if self.served_until and first <= self.served_until else first, last)
-        served = max(self.scheduled_since, self.served_until or self.scheduled_since)
-        served = served if self._trusted([served], now) else now - GRACE
+        served = max(self._trusted([self.scheduled_since, self.served_until], now), default=now - GRACE)
         first_time = self.schedule.next_after(served)
         if first_time is None or first_time > now:
             return None
         return DueTimes(first_time, self.schedule.latest(after=served, until=now) or first_time)
 
+    def latest_credible_time(self, now: datetime) -> datetime:
+        """A stored time that lies after this one came from a clock that was wrong, and counts for nothing."""
+        return now + max(GRACE, tolerated_skew(self.schedule, now))
+
+    def has_times_from_the_future(self, now: datetime) -> bool:
+        """If even its schedule began in the future, it is rather our own clock that is wrong."""
+        times = [time for time in (self.served_until, self.last_success_at, self.last_trigger_at) if time]
+        return bool(self._trusted([self.scheduled_since], now)) and self._trusted(times, now) != times
+
+    def without_the_future(
+        self, now: datetime, *, served_until: datetime | None, last_success_at: datetime | None
+    ) -> "JobState":
+        """The job as if the clock had not been ahead. The two times are the last credible ones in its history."""
+
+        def credible(time: datetime | None) -> datetime | None:
+            return next(iter(self._trusted([time], now)), None)
+
+        return replace(
+            self,
+            served_until=credible(self.served_until) or served_until,
+            last_success_at=credible(self.last_success_at) or last_success_at,
+            succeeded_by_hand_at=credible(self.succeeded_by_hand_at),
+            last_trigger_at=credible(self.last_trigger_at),
+            first_trigger_at=credible(self.first_trigger_at),
+            waiting=self.waiting if self.waiting and credible(self.waiting.last) else None,
+            begun=self.begun if self.begun and credible(self.begun.last) else None,
+            failure=self.failure if self.failure and credible(self.failure.started_at) else None,
+        )
+
     def _trusted(self, times: Sequence[datetime | None], now: datetime) -> list[datetime]:
-        """A time that lies far ahead came from a clock that was wrong, and must not hold up the runs until then."""
-        return [
-            time for time in times if time and (time <= now + GRACE or time <= now + tolerated_skew(self.schedule, now))
-        ]
+        return [time for time in times if time and (time <= now or time <= self.latest_credible_time(now))]
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,10 @@ class StateStore:
     def schema(self) -> str | None:
         return self._find_schema()
 
+    @property
+    def has_one_writer(self) -> bool:
+        return self._database.dialect.has_one_writer
+
     def queue_name(self) -> QueueName:
         """Raises MappingError if the URL table is needed, and is not there."""
         self._queue_name = self._queue_name or self._find_queue_name()

@@ -113,7 +113,7 @@ class SqlJob(Job):
         if not (why := held and planner.why_it_may_delete(held)):
             return None
         return (
-            f"It could delete skipped URLs that a rule or a cooldown is holding for a later try, because {why}. "
+            f"It could delete skipped URLs that a rule, a cooldown or a pause has held for a later try, because {why}. "
             "If it is meant to, give it `-- deletes-held: on`."
         )
 

@@ -157,7 +157,7 @@ def _run_command(assembly: Assembly, job: CommandJob, stop: Stop, *, is_watched:
     )
     recorder.start()
     try:
-        run = job.run_locally(stop, recorder.add, is_manual=True)
+        run = job.run_locally(stop, recorder.add_start, is_manual=True)
         recorder.add(run, is_trouble=run.state == "failure")
     finally:
         recorder.close()

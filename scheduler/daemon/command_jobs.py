@@ -9,6 +9,7 @@ from functools import partial
 from config.times import utc_now
 from config.wording import counted
 from jobs.commands.job import CommandJob
+from jobs.commands.recorder import LocalRecorder
 from jobs.commands.shell import RAISE_LIMITS
 from jobs.errors import Busy
 from jobs.result import Counts, Failure, Run
@@ -32,11 +33,11 @@ class CommandJobs:
         stop: Stop,
         *,
         is_paused: Callable[[str], bool],
-        record: Callable[[Run, bool], None],
+        recorder: LocalRecorder | None,
     ) -> None:
-        """`record` is given each run at its start and at its end, and whether that is trouble."""
+        """`recorder` is None if there is no database."""
         self._listener, self._own_runs, self._stop = listener, own_runs, stop
-        self._is_paused, self._record = is_paused, record
+        self._is_paused, self._recorder = is_paused, recorder
         self._skipped: Counter[str] = Counter()  # times in a row, by job
         self._started_at: dict[str, datetime] = {}
         self._cut_off: dict[str, Run] = {}
@@ -77,14 +78,16 @@ class CommandJobs:
     def _start(self, run: Run) -> None:
         self._started_at[run.job] = run.started_at
         self._listener.started(run.job)
-        self._record(run, False)
+        if self._recorder:
+            self._recorder.add_start(run)
 
     def _end(self, job: CommandJob, run: Run) -> None:
         trouble = is_trouble(run, job.schedule, utc_now())
         if trouble:
             self._own_runs.note_failure(run)
         self._listener.finished(run, Counts())
-        self._record(run, trouble)
+        if self._recorder:
+            self._recorder.add(run, trouble)
 
     def _skip(self, job: CommandJob) -> None:
         self._listener.skipped(job.name)

@@ -6,8 +6,8 @@ A task's time only says when to look. What is due is read from the database, so 
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
 
@@ -16,13 +16,14 @@ import structlog
 from config.errors import RecrawlError, SettingsError
 from config.times import retry_delay, utc_now
 from jobs.assembly import Assembly
-from jobs.errors import Contention, Denied, MappingError, ReadOnly
+from jobs.errors import Bug, Contention, Denied, MappingError, ReadOnly
 from jobs.result import Counts, Failure, Run
 from jobs.run.job import Job
 from jobs.run.listener import Listener
 from jobs.run.runner import Runner
 from jobs.run.stop import Stop
 from scheduler.daemon.timetable import POLL_SECONDS, Task
+from scheduler.observe.own_runs import OwnRuns
 
 log = structlog.get_logger()
 _PREPARING, _SETTLING = "preparing the database", "settling the line"
@@ -48,7 +49,13 @@ class _DatabaseOutage:
             self._failures[task] += 1
             if time.monotonic() - self._logged_at.get(error.code, float("-inf")) > _REPEAT_AFTER:
                 self._logged_at[error.code] = time.monotonic()
-                log.error("database unavailable", error_code=error.code, error=str(error), action="retrying")
+                log.error(
+                    "database unavailable",
+                    error_code=error.code,
+                    error=str(error),
+                    action="retrying",
+                    **_traceback(error),
+                )
             return min(retry_delay(self._failures[task]), POLL_SECONDS)
 
     def clear(self, task: str) -> None:
@@ -62,17 +69,40 @@ class _DatabaseOutage:
 def preflight(job: Job) -> None:
     """Refuse wrong settings before anything is changed."""
     if job.is_in_use:
-        job.preflight()
-        with suppress(ReadOnly):  # that may pass, and the runs report it
-            job.verify_grants()
+        with _reporting_bugs():
+            job.preflight()
+            with suppress(ReadOnly):  # that may pass, and the runs report it
+                job.verify_grants()
+
+
+@contextmanager
+def _reporting_bugs() -> Iterator[None]:
+    """Turn an unexpected exception into an error of ours, so that it counts as trouble like any other."""
+    try:
+        yield
+    except RecrawlError:
+        raise
+    except Exception as error:
+        raise Bug(error) from error
+
+
+def _traceback(error: RecrawlError) -> dict[str, BaseException | None]:
+    """What to add to a log line. Only a bug has a traceback that is of any use."""
+    return {"exc_info": error.__cause__} if isinstance(error, Bug) else {}
 
 
 class DatabaseJobs:
     def __init__(
-        self, assembly: Assembly, runner: Runner, listener: Listener, stop: Stop, is_prepared: threading.Event
+        self,
+        assembly: Assembly,
+        runner: Runner,
+        listener: Listener,
+        own_runs: OwnRuns,
+        stop: Stop,
+        is_prepared: threading.Event,
     ) -> None:
         self._assembly, self._runner, self._listener = assembly, runner, listener
-        self._stop, self._is_prepared = stop, is_prepared
+        self._own_runs, self._stop, self._is_prepared = own_runs, stop, is_prepared
         self.has_tried = threading.Event()  # to prepare, with whatever result
         self.fatal: RecrawlError | None = None
         self._refused: set[str] = set()  # the jobs whose preflight has failed, and which have not succeeded since
@@ -89,10 +119,14 @@ class DatabaseJobs:
         if self._is_prepared.is_set():
             return None
         try:
-            self._preflight_at_start(jobs)
-            self._runner.line.announce()
+            with _reporting_bugs():
+                self._preflight_at_start(jobs)
+                self._runner.line.announce()
         except RecrawlError as error:
             can_go_on = self._has_work([job for job in jobs if job.is_local]) and not isinstance(error, SettingsError)
+            if isinstance(error, Bug):
+                for job in (job for job in jobs if not (job.is_local or job.schedule.is_off)):
+                    self._own_runs.note_failure(Run.refused(job.name, Failure.of(error), utc_now()))
             if error.exit_status != 2 or can_go_on:
                 return self._outage.failed(_PREPARING, error)
             self.fatal = error
@@ -134,12 +168,15 @@ class DatabaseJobs:
         for job in jobs:
             try:
                 preflight(job)
-            except (MappingError, Denied) as error:
-                refusals[job.name] = error
+            except (MappingError, Denied, Bug) as refusal:
+                refusals[job.name] = refusal
         if refusals and not self._has_work([job for job in jobs if job.name not in refusals]):
             raise next(iter(refusals.values()))
         for name in refusals.keys() - self._refused:
-            log.error("job cannot run", job=name, error=str(refusals[name]), action="going on with the other jobs")
+            error = refusals[name]
+            action = "going on with the other jobs"
+            log.error("job cannot run", job=name, error=str(error), action=action, **_traceback(error))
+            self._own_runs.note_failure(Run.refused(name, Failure.of(error), utc_now()))
         self._refused = set(refusals)
 
     def _serve(self, job: Job) -> float | None:
@@ -149,7 +186,8 @@ class DatabaseJobs:
                 self._report_unclaimed(job, trouble)
             return 1
         try:
-            run = self._runner.run_due(job, with_preflight=job.name in self._refused)
+            with _reporting_bugs():
+                run = self._runner.run_due(job, with_preflight=job.name in self._refused)
         except RecrawlError as error:
             if not isinstance(error, Contention):  # After a lock, the time may still join the line.
                 self._report_unclaimed(job, error)

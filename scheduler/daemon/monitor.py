@@ -10,8 +10,7 @@ import structlog
 from config.errors import RecrawlError
 from config.times import utc_now
 from jobs.db.database import Database
-from jobs.errors import Contention, Denied, NoSuchTable, Unreachable
-from jobs.result import Failure
+from jobs.errors import Bug, Contention, Denied, NoSuchTable, Unreachable
 from jobs.run.line import Line
 from jobs.state.snapshot import JobState, Snapshot
 from jobs.state.store import StateStore
@@ -63,7 +62,7 @@ class Monitor:
             log.debug("state not read", error=str(error))  # the jobs report it
             return self._failed(str(error), has_answered=isinstance(error, Contention | Denied | NoSuchTable))
         except Exception as error:
-            if self._error != (message := Failure.of_bug(error).message):
+            if self._error != (message := str(Bug(error))):
                 log.exception("unexpected error", task="read state")
             return self._failed(message, has_answered=True)
         finally:

@@ -83,13 +83,13 @@ class Daemon:
         # In this order, a run that the log shows is already in the metrics.
         listener = Listeners(own_runs, self._counters, logs.RunLog(), self._reporting, watch or Listener())
         self._runner = assembly.runner(listener, self.stop)
-        self._database_jobs = DatabaseJobs(assembly, self._runner, listener, self.stop, is_prepared)
+        self._database_jobs = DatabaseJobs(assembly, self._runner, listener, own_runs, self.stop, is_prepared)
         self._commands = CommandJobs(
             listener,
             own_runs,
             self.stop,
             is_paused=watch.monitor.is_paused if watch else lambda _: False,
-            record=self._recorder.add if self._recorder else lambda *_: None,
+            recorder=self._recorder,
         )
 
     def serve(self) -> None:
@@ -143,7 +143,7 @@ class Daemon:
             self.stop.set()
 
     def _is_ready(self) -> bool:
-        return not self._watch or bool(self._watch.monitor.is_up)
+        return not self._watch or (bool(self._watch.monitor.is_up) and not self._database_jobs.unprepared_because)
 
     def _snapshot(self) -> Snapshot:
         """The last snapshot that was read, with what only this process knows."""

@@ -65,4 +65,6 @@ def _is_over(failure: Run, job: JobState | None) -> bool:
         return job.succeeded_by_hand_at is not None and job.succeeded_by_hand_at > (
             failure.finished_at or failure.started_at
         )
+    if job.last_success_at and job.last_success_at > failure.started_at:
+        return True
     return job.served_until is not None and job.served_until >= (failure.scheduled_at or failure.started_at)
