@@ -25,6 +25,7 @@ from config.textfile import is_utf8, unquote
 from config.times import parse_zone, system_zone
 
 SQL_JOB_DIGEST = "the digest of the SQL job "  # with the job's name, a key among the public settings
+RULES_DIGEST = "the digest of the retry rules"  # likewise
 FROM_AUTO = "RECRAWL_RETRY=auto"  # as the source of a setting
 _ENV_FILE, _TIMEZONE, _RETRY = map(variable, ("env_file", "timezone", "retry"))
 
@@ -77,8 +78,10 @@ class Config:
         return tuple(warnings)
 
     def public_settings(self) -> dict[str, str]:
-        """The text of each variable that is set or has a default, less the secrets; and a digest of each SQL job."""
+        """The text of each variable that has a value, less the secrets; and digests of the rules and SQL jobs."""
         variables = {each.variable: each.text for each in self.in_force if each.text is not None and not each.is_secret}
+        if self.retry_rules:
+            variables[RULES_DIGEST] = self.retry_rules.digest
         return variables | {f"{SQL_JOB_DIGEST}{script.name}": script.digest[:12] for script in self.sql_jobs}
 
     def reloaded(self) -> "Config":

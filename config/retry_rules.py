@@ -1,6 +1,7 @@
 """The file of exceptions to the retry settings, which RECRAWL_RETRY_RULES names."""
 
 import fnmatch
+import hashlib
 import re
 import tomllib
 from collections.abc import Callable, Iterator
@@ -45,6 +46,13 @@ class Rule:
 
 class Rules(tuple[Rule, ...]):
     """The rules, in the order of their file."""
+
+    @property
+    def digest(self) -> str:
+        """It is equal for two files with the same rules, whatever their comments and layout."""
+        parts = (value for rule in self for name, value in vars(rule).items() if name != "line")
+        texts = [part.pattern if isinstance(part, re.Pattern) else part for part in parts]
+        return hashlib.sha256(repr(texts).encode()).hexdigest()[:12]
 
     def matching(self, host: str, error: str) -> tuple[int, ...]:
         """The places of those that match. One pass over the text finds the few that are worth trying."""

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from config.errors import SettingsError
 from config.retry_rules import Rules
+from config.secrets import mask_logins, masker
 from config.settings import Settings
 from config.times import utc_now
 from jobs.db.catalogue import Catalogue, read_catalogue
@@ -45,6 +46,7 @@ class Assembly:
             frozen_after=min(_FROZEN_AFTER, math.ceil(lease)),
             max_connections=settings.database_max_connections,
             liveness=self.liveness,
+            mask=lambda text: mask_logins(masker(settings, {})(text)),
         )
         self._replica = None
         if url := settings.throttle_replica_url:

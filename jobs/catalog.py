@@ -5,9 +5,9 @@ from functools import partial
 
 from config.errors import UsageError, suggest
 from config.loading import Config
+from config.secrets import masker
 from jobs.assembly import Assembly
 from jobs.commands.job import CommandJob
-from jobs.commands.secrets import masker
 from jobs.queue.cooldown_expiry import CooldownJob
 from jobs.queue.reset import ResetJob
 from jobs.report.job import ReportJob

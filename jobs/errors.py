@@ -21,6 +21,10 @@ class MigrationDue(StateError):
     """Our own tables are from an earlier release, and the command at hand may not write."""
 
 
+class WouldStopSubscribers(StateError):
+    """A publication would include our new tables."""
+
+
 class DatabaseError(RecrawlError):
     """Keeps the cause apart from the remedy, for a caller that knows a better remedy."""
 

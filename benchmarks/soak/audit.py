@@ -1,5 +1,8 @@
 """The crawler's tables, with triggers that note every change, and the audit of those notes against history."""
 
+import json
+import math
+from collections import Counter, defaultdict
 from itertools import pairwise
 
 from tests.support.crawl import COUNT_RELEASES
@@ -7,6 +10,8 @@ from tests.support.crawl import COUNT_RELEASES
 PERIOD = 4  # seconds between scheduled times
 URLS = 2000  # skipped ones, and as many for the crawler to finish
 COUNTERS = 2000
+HOSTS, CAP = 7, 200
+RETRY_RULES = {"retry_max_per_host": CAP, "retry_backoff": "1s", "retry_max_attempts": 10**6}
 TABLE_OF = {"reset": "urls", "count": "counters"}
 SQL_JOB = f"-- name: count\n-- schedule: @every {PERIOD}s\n-- batches: on\nUPDATE counters SET n = n + 1;\n"
 CRONTAB = f"""
@@ -41,7 +46,7 @@ def _trigger(family, job, changed):
     ]
 
 
-def audit(crawl, finished, calm_spans):
+def audit(crawl, finished, calm_spans, *, has_rules):
     """Returns some facts, and the counts that must be 0. `finished` has the keys that the crawler marked."""
     runs = crawl.sql("SELECT id, job, status, tries, rows_affected FROM recrawl_runs WHERE job IN ('reset', 'count')")
     changes, rows = {}, {}
@@ -66,16 +71,49 @@ def audit(crawl, finished, calm_spans):
     }
     broken = {
         "runs missed": len(missed),
-        "runs doubled": len(crawl.sql("SELECT 1 FROM recrawl_runs GROUP BY job, slot HAVING COUNT(*) > 1")),
+        "runs doubled": count_doubled_runs(crawl),
         "rows changed twice in a run": sum(changes.values()) - sum(rows.values()),
         "runs with a wrong count": len(miscounted),
         "successful SQL runs that left a row out": sum(
             (job, status) == ("count", "success") and rows.get(key) != COUNTERS for key, job, status, *_ in runs
         ),
         "additions outside any run": abs(int(crawl.value("SELECT SUM(n) FROM counters")) - by_job["count"]),
-        "rows lost": len(finished - still_finished) + crawl.value("SELECT COUNT(*) FROM urls WHERE visited = -1"),
+        "rows lost": len(finished - still_finished),
     }
+    if has_rules:
+        facts["successful resets under a cap"], wrong = _resets_off_their_caps(crawl)
+        broken["of those, resets that released more or less than it allows"] = wrong
+    else:
+        broken["rows lost"] += crawl.value("SELECT COUNT(*) FROM urls WHERE visited = -1")
     return facts, broken
+
+
+def _resets_off_their_caps(crawl):
+    """Returns the successful resets, and how many of them exceeded a host's cap, or held URLs while it had room."""
+    released = defaultdict(Counter)
+    for run_id, key in crawl.sql("SELECT run_id, row_id FROM audit"):
+        released[run_id][key % HOSTS] += 1
+    resets = crawl.sql(
+        "SELECT id, facts FROM recrawl_runs LEFT JOIN recrawl_run_facts ON run_id = id "
+        "WHERE job = 'reset' AND status = 'success'"
+    )
+    wrong = 0
+    for run_id, facts in resets:
+        most = max(released[run_id].values(), default=0)
+        held = json.loads(facts)["counts"]["held"].get("host_limit", 0) if facts else 0
+        full_hosts = sum(count == CAP for count in released[run_id].values())
+        wrong += most > CAP or held > full_hosts * (math.ceil(URLS / HOSTS) - CAP)
+    return len(resets), wrong
+
+
+def count_doubled_runs(crawl):
+    """Count the runs that have changed rows for a time which another run has had, or for no scheduled time.
+
+    It goes by the triggers' notes, and by a column that no constraint keeps unique.
+    """
+    changing = "SELECT job, scheduled_at FROM recrawl_runs WHERE id IN (SELECT run_id FROM audit)"
+    runs = crawl.sql(changing)
+    return len(runs) - len({(job, time) for job, time in runs if time is not None and time % (PERIOD * 1000) == 0})
 
 
 def audit_commands(crawl, folder):

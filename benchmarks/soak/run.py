@@ -30,9 +30,11 @@ def plan(kinds, count, soaks):
 
 
 def soak(kind_of_server, faults, seed):
+    """With an odd seed, the daemons have retry rules and a cap."""
+    has_rules = seed % 2 == 1
     logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)  # the crawler loses its connections too
     chance, result = random.Random(seed), Result()
-    with Site(kind_of_server, chance) as site:
+    with Site(kind_of_server, chance, has_rules=has_rules) as site:
         for number, fault in enumerate(chance.sample(faults, len(faults)), 1):
             began, label = time.monotonic(), f"seed {seed}, fault {number} of {len(faults)}, {fault}"
             try:
@@ -46,7 +48,7 @@ def soak(kind_of_server, faults, seed):
                 result.survived[fault] += 1
         site.crawler.stop()
         result.broken["replicas that no longer worked"] = _idle_replicas(site)
-        facts, broken = audit(site.crawl, site.crawler.finished, site.calm_spans)
+        facts, broken = audit(site.crawl, site.crawler.finished, site.calm_spans, has_rules=has_rules)
         command_facts, broken_by_commands = audit_commands(site.crawl, site.folder)
     result.add(Result(facts=facts | command_facts, broken=broken | broken_by_commands))
     return result

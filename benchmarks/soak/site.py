@@ -9,7 +9,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from benchmarks.soak.audit import COUNTERS, CRONTAB, PERIOD, SQL_JOB, TABLE_OF, URLS, create_tables
+from benchmarks.soak.audit import COUNTERS, CRONTAB, PERIOD, RETRY_RULES, SQL_JOB, TABLE_OF, URLS, create_tables
 from tests.support.crawl import Crawl
 from tests.support.processes import Process
 from tests.support.proxy import Proxy
@@ -65,8 +65,8 @@ class Crawler:
 
 
 class Site:
-    def __init__(self, kind_of_server, chance):
-        self._kind, self.chance = kind_of_server, chance
+    def __init__(self, kind_of_server, chance, *, has_rules):
+        self._kind, self.chance, self._has_rules = kind_of_server, chance, has_rules
         self.calm_spans, self._calm_since = [], None  # the times between a recovery and the next fault
 
     def __enter__(self):
@@ -108,6 +108,7 @@ class Site:
                 sql_jobs=self.folder / "jobs.sql",
                 crontab=self.folder / "crontab",
                 history_limit=10**6,
+                **(RETRY_RULES if self._has_rules else {}),
             )
 
     def move_to(self, server):

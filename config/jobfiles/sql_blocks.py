@@ -56,6 +56,30 @@ def why_not_one_transaction(blocks: Sequence[Block], options: Options, family: F
     return None
 
 
+def refuse_unclear_transaction(blocks: Sequence[Block], options: Options) -> None:
+    """Raise LineError if `psql -c` and `psql -f` would keep different things of a script for PostgreSQL.
+
+    Under `psql -c`, the statements outside a transaction become part of the next one. Under `psql -f`, each commits.
+    """
+    if options.transaction is False or options.batches:
+        return
+    outside: list[Statement] = []
+    for first, *_ in blocks:
+        if _NOT_IN_A_TRANSACTION.match(" ".join(first.words)):  # `psql -c` would refuse the script.
+            return
+        if first.verb not in ("BEGIN", "START", *_ENDS_A_TRANSACTION):
+            outside += [first] if outside or first.verb not in ("SET", "RESET") else []
+            continue
+        if len(outside) > (1 if first.verb in ("COMMIT", "END") else 0):
+            raise LineError(
+                first.line,
+                f"it is unclear whether this {first.verb} covers the statement on line {outside[0].line}, as it does "
+                "under `psql -c`. If it should, put a BEGIN before that statement. If each statement is to commit by "
+                "itself, add `-- transaction: off`.",
+            )
+        outside = []
+
+
 def _split(pieces: list[Piece], family: Family) -> Iterator[list[Piece]]:
     """The body of a MySQL event is unwrapped, where it is only a list of statements."""
     for part in _between_semicolons(pieces, family):

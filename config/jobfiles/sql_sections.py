@@ -8,7 +8,7 @@ from datetime import tzinfo
 from itertools import chain
 
 from config.jobfiles.options import FOR_SQL, Options, parse_option
-from config.jobfiles.sql_blocks import is_sql, read_blocks, why_not_one_transaction
+from config.jobfiles.sql_blocks import is_sql, read_blocks, refuse_unclear_transaction, why_not_one_transaction
 from config.jobfiles.sql_refusals import WRITING_VERBS, warnings_on
 from config.jobfiles.sql_script import Family, LineError, Piece, Script
 from config.jobfiles.sql_tokens import split
@@ -116,6 +116,9 @@ class _Reader:
                 schedule = self._schedule(section)
         if len(self.reading.problems) > problems_before:
             return
+        if self._family == "postgresql":
+            with self._noting_problems():
+                refuse_unclear_transaction(blocks, options)
         why_not = why_not_one_transaction(blocks, options, self._family)
         if why_not and options.transaction:
             cause = f"it has `transaction: on`, but {why_not}. Drop that option, or write BEGIN and COMMIT."

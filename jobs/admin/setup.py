@@ -12,12 +12,12 @@ from jobs.state.tables import State
 log = structlog.get_logger()
 
 
-def create_tables(assembly: Assembly) -> bool:
-    """Whether anything was changed."""
+def create_tables(assembly: Assembly, *, is_confirmed: bool) -> bool:
+    """Create, upgrade or repair the tables, and return whether anything was changed."""
     assembly.store.queue_name()  # a wrong table name is refused before anything is created
     database, schema, changed = assembly.database, assembly.store.schema, False
     if assembly.store.is_enabled:
-        changed = migrate(database, schema, is_asked_for=True) | repair(database, schema)
+        changed = migrate(database, schema, is_confirmed=is_confirmed) | repair(database, schema)
     assembly.store.for_writing()  # it checks the grants
     if (table := default_table(assembly.settings, assembly.database.url.schema)) is not None:
         with assembly.database.connect() as conn:

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from config.envfile import PREFIX
 from config.jobfiles.crontab import DEFAULT_PATH, Command
+from config.secrets import masker
 from config.settings import Settings
 from config.times import format_duration
 from jobs.commands.pipes import Pipes
 from jobs.commands.processes import in_session
-from jobs.commands.secrets import masker
 from jobs.result import Failure, Report
 
 KILL_AFTER = 5.0  # seconds from SIGTERM to SIGKILL

@@ -44,9 +44,13 @@ class Database:
         frozen_after: int = 5,
         max_connections: int = 1,
         liveness: Liveness | None = None,
+        mask: Callable[[str], str] = str,
     ) -> None:
-        """`locate` is called at each connect. A transaction that is quiet for `frozen_after` seconds is ended."""
-        self._locate, self._limits = locate, Limits(timeout, frozen_after)
+        """`locate` is called at each connect. A transaction that is quiet for `frozen_after` seconds is ended.
+
+        `mask` takes the secrets out of the server's error text.
+        """
+        self._locate, self._limits, self._mask = locate, Limits(timeout, frozen_after), mask
         self._liveness = liveness or Liveness(allowance=0)
         self.timeout, self.max_connections = timeout, max_connections
         # Long statements always leave one connection free, for the leases and the short jobs.
@@ -147,7 +151,8 @@ class Database:
     @contextmanager
     def migrating(self) -> Iterator[sa.Connection]:
         """A connection for DDL, while no other process migrates."""
-        with self._checked_out(replace(self._limits, long_statement=60)) as conn, self.dialect.migration_lock(conn):
+        limits = Limits(statement=20, frozen=20, long_statement=LONG_TIMEOUT)  # A migration may copy millions of rows.
+        with self._checked_out(limits) as conn, self.dialect.migration_lock(conn, limits):
             yield conn
 
     def write(self, work: Callable[[sa.Connection], T]) -> T:
@@ -222,7 +227,7 @@ class Database:
             remedy += " The password is taken literally, with any quotes or spaces round it."
         if kind is NoSuchTable and "recrawl_" in str(cause):
             remedy = "Run `recrawl migrate`, which creates any of recrawl's tables that is missing."
-        return kind(f"{self.url}: {self.dialect.describe(cause).rstrip('.')}.", remedy)
+        return kind(f"{self.url}: {self._mask(self.dialect.describe(cause)).rstrip('.')}.", remedy)
 
 
 def retry_on_lock(attempt: Callable[[], T], patience: float | None = None) -> T:

@@ -46,6 +46,7 @@ class Dialect(ABC):
     clock_sql: str  # the server's time, in milliseconds since the epoch
     paramstyle = "pyformat"
     begin_sql = "BEGIN"
+    check_constraints_sql: str | None = None  # makes the checks that would otherwise wait for the COMMIT
     has_one_writer = False  # a transaction that writes shuts all others out
     enforces_types = True
     indexes_end_in_key = False  # a secondary index is ordered by the primary key after its own columns
@@ -96,7 +97,7 @@ class Dialect(ABC):
         """Commits on success. It hardly waits for locks, unless it is for a long statement."""
 
     @abstractmethod
-    def migration_lock(self, conn: sa.Connection) -> AbstractContextManager[None]: ...
+    def migration_lock(self, conn: sa.Connection, limits: Limits) -> AbstractContextManager[None]: ...
 
     @abstractmethod
     def can_create_tables(self, conn: sa.Connection, schema: str | None) -> bool: ...

@@ -195,8 +195,8 @@ class MySQL(Dialect):
             yield
 
     @contextmanager
-    def migration_lock(self, conn: sa.Connection) -> Iterator[None]:
-        conn.exec_driver_sql(f"SET SESSION {self._limit_variables(Limits(statement=50, frozen=20))}")
+    def migration_lock(self, conn: sa.Connection, limits: Limits) -> Iterator[None]:
+        conn.exec_driver_sql(f"SET SESSION {self._limit_variables(limits)}")
         try:
             if not conn.scalar(sa.text("SELECT GET_LOCK('recrawl_migration', 20)")):
                 conn.invalidate()

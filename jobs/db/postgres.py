@@ -166,6 +166,7 @@ def _refuse_another_search_path(conn: _Connection, options: str) -> None:
 class Postgres(Dialect):
     driver = "postgresql+psycopg"
     clock_sql = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT)"
+    check_constraints_sql = "SET CONSTRAINTS ALL IMMEDIATE"
     needs_bounds_on_key_lists = True
 
     def open(self, url: DatabaseUrl, limits: Limits, *, is_plain: bool) -> DriverConnection:
@@ -309,14 +310,15 @@ class Postgres(Dialect):
             raise
 
     def write_without_waiting(self, conn: sa.Connection, statement: sa.Executable) -> int:
-        conn.exec_driver_sql("SET LOCAL lock_timeout = '5ms'")  # 0 would mean no limit
+        # A timeout of 0 would mean no limit. Deferred checks must count as the batch's work, or batches would grow.
+        conn.exec_driver_sql(f"SET LOCAL lock_timeout = '5ms'; {self.check_constraints_sql}")
         count = conn.execute(statement).rowcount
         conn.exec_driver_sql(f"SET LOCAL lock_timeout = '{_BATCH_LOCK_WAIT}'")
         return count
 
     @contextmanager
-    def migration_lock(self, conn: sa.Connection) -> Iterator[None]:
-        with self._limited(conn, Limits(statement=50, frozen=20), lock_wait="20s", frozen=20):
+    def migration_lock(self, conn: sa.Connection, limits: Limits) -> Iterator[None]:
+        with self._limited(conn, limits, lock_wait=_milliseconds(limits.statement), frozen=limits.frozen):
             conn.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             yield
 

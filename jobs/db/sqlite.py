@@ -127,7 +127,7 @@ class SQLite(Dialect):
             if not conn.invalidated:
                 conn.exec_driver_sql(f"PRAGMA busy_timeout = {_BUSY_MS}")
 
-    def migration_lock(self, conn: sa.Connection) -> AbstractContextManager[None]:
+    def migration_lock(self, conn: sa.Connection, limits: Limits) -> AbstractContextManager[None]:
         return _immediate(conn)
 
     def can_create_tables(self, conn: sa.Connection, schema: str | None) -> bool:

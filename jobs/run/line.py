@@ -293,11 +293,10 @@ def _forget_the_future(
     for job in (snapshot.ours[each.name] for each in own if each.name in snapshot.ours):
         if not job.has_times_from_the_future(now):
             continue
-        limit = job.latest_credible_time(now)
-        if others.isdisjoint(instances_ahead(state, conn, job.name, limit)):
+        if others.isdisjoint(instances_ahead(state, conn, job.name, now + GRACE)):
             log.warning("clock was ahead", job=job.name, action="forgetting the times that it stored")
-            mark_early_runs(state, conn, job.name, limit)
-            served_until, succeeded_at = last_times(state, conn, job.name, limit)
+            mark_early_runs(state, conn, job.name, now)
+            served_until, succeeded_at = last_times(state, conn, job.name, now)
             store_times(
                 state, conn, job.without_the_future(now, served_until=served_until, last_success_at=succeeded_at)
             )

@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from config.envfile import PREFIX
-from config.loading import SQL_JOB_DIGEST
+from config.loading import RULES_DIGEST, SQL_JOB_DIGEST
 from jobs.state.daemons import DaemonRecord
 
 PublicSettings = Mapping[str, str]
@@ -20,7 +20,8 @@ _LONGEST_VALUE = 60
 _MATTER = ("URLS_", "RESET_", "RETRY", "COOLDOWN_", "THROTTLE_", "TIMEZONE", "SQL_JOBS", "CRONTAB", "HISTORY_LIMIT")
 # Both processes use the same queue, so this one can differ only in its spelling.
 _EXCEPT = ("URLS_TABLE",)
-_MAPPING = ("URLS_STATUS_COLUMN", "URLS_STATUS_PENDING", "URLS_STATUS_SKIPPED", "URLS_WHERE", "URLS_SET")
+# These decide what a reset does. A file of rules counts by its digest, and `auto` by what it implies.
+_SHAPE_A_RESET = ("URLS_", "RESET_", "RETRY_", "COOLDOWN_", "TIMEZONE")
 
 
 class Difference(NamedTuple):
@@ -46,7 +47,9 @@ def conflicts(ours: PublicSettings, theirs: PublicSettings) -> list[Difference]:
         if name.startswith(SQL_JOB_DIGEST) and theirs.get(name, digest) != digest
     ]
     if _releases_urls(ours) and _releases_urls(theirs):
-        found += [each for each in differences(ours, theirs) if each.variable.removeprefix(PREFIX) in _MAPPING]
+        found += [each for each in differences(ours, theirs) if _shapes_a_reset(each.variable.removeprefix(PREFIX))]
+        if ours.get(RULES_DIGEST) != theirs.get(RULES_DIGEST):
+            found.append(Difference(RULES_DIGEST, ours.get(RULES_DIGEST), theirs.get(RULES_DIGEST)))
     return found
 
 
@@ -65,6 +68,10 @@ def describe(differing: Sequence[Difference], ours: str, theirs: str) -> list[st
         return "unset" if text is None else f"`{text[:_LONGEST_VALUE]}{'...' * (len(text) > _LONGEST_VALUE)}`"
 
     return [f"{name} is {shown(our)} {ours} and {shown(their)} {theirs}" for name, our, their in differing]
+
+
+def _shapes_a_reset(name: str) -> bool:
+    return name.startswith(_SHAPE_A_RESET) and name != "RETRY_RULES"
 
 
 def _matters(name: str, ours: PublicSettings, theirs: PublicSettings) -> bool:

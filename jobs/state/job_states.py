@@ -145,7 +145,7 @@ def join_twin(state: State, conn: sa.Connection, job: JobState) -> None:
 
 
 def with_schedule_from(job: JobState, since: datetime, now: datetime) -> JobState:
-    """The job once a daemon has it. A new or changed schedule is owed no time from before `since`."""
+    """The job once a daemon has it. A new or changed schedule makes up for no time from before `since`."""
     schedule, known = job.schedule, job.scheduled_since
     if known and schedule.is_respelling_of(job.schedule_identity or "off", since=known, now=now):
         return replace(job, schedule_identity=schedule.identity)
@@ -157,8 +157,8 @@ def with_schedule_from(job: JobState, since: datetime, now: datetime) -> JobStat
         scheduled_since=since,
         last_trigger_at=None,
         first_trigger_at=None if schedule.is_off or schedule.after else as_it_was.behind_since_any_schedule(since),
-        waiting=None,
-        begun=None,
+        waiting=None if schedule.is_off else job.waiting,
+        begun=None if schedule.is_off else job.begun,
         failure=None if schedule.is_off else job.failure,
     )
 

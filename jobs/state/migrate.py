@@ -24,6 +24,7 @@ from jobs.errors import (
     StateError,
     TooSlow,
     Unreachable,
+    WouldStopSubscribers,
 )
 from jobs.state.daemons import live_daemons
 from jobs.state.leases import live_holders
@@ -64,15 +65,18 @@ def stored_revision(database: Database, schema: str | None) -> str | None:
     return revision
 
 
-def migrate(database: Database, schema: str | None, *, is_asked_for: bool = False) -> bool:
-    """Create or upgrade our tables. Returns whether there was anything to do."""
+def migrate(database: Database, schema: str | None, *, is_confirmed: bool = False) -> bool:
+    """Create or upgrade our tables, and return whether there was anything to do.
+
+    `is_confirmed` says that the subscribers of any publication have the new tables.
+    """
     tries = 0
     while (revision := stored_revision(database, schema)) != REVISIONS[-1]:
         tries += 1
         if revision:
             _require_no_older_process(State(database, schema, ""))
         refuse_row_security(State(database, schema, ""))
-        if not is_asked_for:
+        if not is_confirmed:
             refuse_to_stop_subscribers(database, schema)
         try:
             with _changing_tables(database, schema) as conn:
@@ -106,10 +110,10 @@ def refuse_to_stop_subscribers(database: Database, schema: str | None) -> None:
     with database.connect() as conn:
         names = database.dialect.publications(conn, schema)
     if names:
-        raise StateError(
+        raise WouldStopSubscribers(
             f"The publication `{names[0]}` would include recrawl's new tables, and a subscriber stops at a table that "
             "it lacks. Apply the output of `recrawl migrate --sql --schema-only` on each subscriber, and then run "
-            "`recrawl migrate`."
+            "`recrawl migrate --yes`."
         )
 
 

@@ -135,37 +135,37 @@ class JobState:
             return None
         return DueTimes(first_time, self.schedule.latest(after=served, until=now) or first_time)
 
-    def latest_credible_time(self, now: datetime) -> datetime:
-        """A stored time that lies after this one came from a clock that was wrong, and counts for nothing."""
-        return now + max(GRACE, tolerated_skew(self.schedule, now))
-
     def has_times_from_the_future(self, now: datetime) -> bool:
         """If even its schedule began in the future, it is rather our own clock that is wrong."""
-        times = [time for time in (self.served_until, self.last_success_at, self.last_trigger_at) if time]
+        failed_at = self.failure.started_at if self.failure else None
+        times = [time for time in (self.served_until, self.last_success_at, self.last_trigger_at, failed_at) if time]
         return bool(self._trusted([self.scheduled_since], now)) and self._trusted(times, now) != times
 
     def without_the_future(
         self, now: datetime, *, served_until: datetime | None, last_success_at: datetime | None
     ) -> "JobState":
-        """The job as if the clock had not been ahead. The two times are the last credible ones in its history."""
+        """The job as if the clock had not been ahead. The two times are the last in its history up to `now`."""
 
-        def credible(time: datetime | None) -> datetime | None:
-            return next(iter(self._trusted([time], now)), None)
+        def past(time: datetime | None) -> datetime | None:
+            return time if time and time <= now else None
 
         return replace(
             self,
-            served_until=credible(self.served_until) or served_until,
-            last_success_at=credible(self.last_success_at) or last_success_at,
-            succeeded_by_hand_at=credible(self.succeeded_by_hand_at),
-            last_trigger_at=credible(self.last_trigger_at),
-            first_trigger_at=credible(self.first_trigger_at),
-            waiting=self.waiting if self.waiting and credible(self.waiting.last) else None,
-            begun=self.begun if self.begun and credible(self.begun.last) else None,
-            failure=self.failure if self.failure and credible(self.failure.started_at) else None,
+            served_until=past(self.served_until) or served_until,
+            last_success_at=past(self.last_success_at) or last_success_at,
+            succeeded_by_hand_at=past(self.succeeded_by_hand_at),
+            last_trigger_at=past(self.last_trigger_at),
+            first_trigger_at=past(self.first_trigger_at),
+            waiting=self.waiting if self.waiting and past(self.waiting.last) else None,
+            begun=self.begun if self.begun and past(self.begun.last) else None,
+            failure=self.failure if self.failure and past(self.failure.started_at) else None,
         )
 
     def _trusted(self, times: Sequence[datetime | None], now: datetime) -> list[datetime]:
-        return [time for time in times if time and (time <= now or time <= self.latest_credible_time(now))]
+        """Leave out the times that lie far ahead. They came from a clock that was wrong, and count for nothing."""
+        return [
+            time for time in times if time and (time <= now + GRACE or time <= now + tolerated_skew(self.schedule, now))
+        ]
 
 
 @dataclass(frozen=True)

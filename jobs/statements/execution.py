@@ -162,6 +162,8 @@ class Execution:
         def work(_: object) -> Progress:
             for statement in inner:
                 self._send(session, statement, results)
+            if commit is None or commit.verb in ("COMMIT", "END"):
+                self._check_constraints(session)
             if self._watcher.has_ended_the_session:
                 self._watcher.raise_if_over()
             if commit:
@@ -178,6 +180,8 @@ class Execution:
         with session.transaction() if self._script.needs_our_transaction else nullcontext():
             for statement in block.statements:
                 self._send(session, statement, results)
+            if self._script.needs_our_transaction:
+                self._check_constraints(session)
         progress = self._progress(block, results)
         results.clear()  # a failure from here on is not the block's
         self._checkpoint.record(progress)
@@ -194,6 +198,12 @@ class Execution:
             step = replace(step, status="rolled_back" if statement.is_rolled_back else "success", rows=rows)
         finally:
             results.append(replace(step, duration_seconds=_since(began)))
+
+    def _check_constraints(self, session: PlainSession) -> None:
+        """Make the deferred checks now, under the time limit. A COMMIT that was cancelled would be in doubt."""
+        if (sql := self._database.dialect.check_constraints_sql) and not self._watcher.has_ended_the_session:
+            with self._watcher.watching(session):
+                session.send(sql, self._say)
 
     def _say(self, line: str) -> None:
         self._ctx.output.add(line := self._mask(line).replace("\n", " "))

@@ -168,12 +168,13 @@ def schedule(session: Session, start: str | None, count: int) -> None:
 @recrawl.command(epilog=examples("recrawl migrate", "recrawl migrate --sql > for-the-dba.sql"))
 @click.option("--sql", "print_sql", is_flag=True, help="Print the statements for a DBA, and change nothing.")
 @click.option("--schema-only", is_flag=True, help="Print only the tables' definitions, for a PostgreSQL subscriber.")
+@click.option("--yes", "-y", is_flag=True, help="Go on even if a publication would include the new tables.")
 @reporting
-def migrate(session: Session, print_sql: bool, schema_only: bool) -> None:
+def migrate(session: Session, print_sql: bool, schema_only: bool, yes: bool) -> None:
     """Create, upgrade or repair recrawl's own tables."""
     from scheduler.cli import operating
 
-    operating.migrate(session, print_sql=print_sql or schema_only, is_schema_only=schema_only)
+    operating.migrate(session, print_sql=print_sql or schema_only, is_schema_only=schema_only, is_confirmed=yes)
 
 
 @recrawl.command(epilog=examples("RECRAWL_NOTIFY_URL=ntfys://ntfy.example/crawler recrawl notify"))

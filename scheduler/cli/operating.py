@@ -11,7 +11,7 @@ from config.wording import counted
 from jobs.admin.setup import create_tables, setup_sql
 from jobs.admin.single_urls import pending_pages
 from jobs.catalog import find_job
-from jobs.errors import DatabaseError, LoginRefused, Unreachable
+from jobs.errors import DatabaseError, LoginRefused, NoSuchTable, Unreachable, WouldStopSubscribers
 from jobs.queue.ledger.paused_hosts import pause_hosts
 from jobs.queue.tables.hosts import Host
 from jobs.run.announce import set_pause
@@ -65,11 +65,12 @@ def _consequences(connected: Connected, name: str) -> Iterator[str]:
             yield f"These jobs change the same table, and go on unless you pause them too: {', '.join(going_on)}."
 
 
-def migrate(session: Session, *, print_sql: bool, is_schema_only: bool) -> None:
+def migrate(session: Session, *, print_sql: bool, is_schema_only: bool, is_confirmed: bool) -> None:
     config = session.load()
     assembly = session.open(config if config.settings.cooldown_enabled else stateful(config))
     try:
-        warn_of_drift(session, config, assembly)
+        with suppress(NoSuchTable):  # That is repaired below.
+            warn_of_drift(session, config, assembly)
     except (Unreachable, LoginRefused):
         if not print_sql:  # the statements can be printed without a database
             raise
@@ -77,6 +78,13 @@ def migrate(session: Session, *, print_sql: bool, is_schema_only: bool) -> None:
         script = setup_sql(assembly, is_schema_only=is_schema_only)
         session.show({"sql": script}, map(Verbatim, script.expandtabs(4).splitlines()))
     else:
-        changed = create_tables(assembly)
+        try:
+            changed = create_tables(assembly, is_confirmed=is_confirmed)
+        except WouldStopSubscribers as error:
+            if not session.can_ask:
+                raise
+            session.remark("warning", str(error))
+            session.confirm("Does each subscriber have the new tables?", otherwise="No table was created.")
+            changed = create_tables(assembly, is_confirmed=True)
         line = f"The tables are {'now' if changed else 'already'} at version {REVISIONS[-1]}."
         session.show({"version": REVISIONS[-1], "changed": changed}, [line])

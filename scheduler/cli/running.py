@@ -110,7 +110,7 @@ def run(session: Session, name: str, *, dry_run: bool, hosts: Sequence[Host], ma
     if job.is_local and isinstance(job, CommandJob):
         result = _run_command(assembly, job, interruption.stop, is_watched=is_watched)
     else:
-        if connected.drift and may_ask and not dry_run and _can_ask(session):
+        if connected.drift and may_ask and not dry_run and session.can_ask:
             _ask_first(job, interruption)
         result = _run_in_database(assembly, job, interruption.stop, dry_run=dry_run, hosts=hosts, is_watched=is_watched)
     session.show(run_json(result), run_text(job, result))
@@ -119,11 +119,6 @@ def run(session: Session, name: str, *, dry_run: bool, hosts: Sequence[Host], ma
     if is_watched:
         session.remark("error", result.error.message)
     return interruption.exit_status or result.error.exit_status
-
-
-def _can_ask(session: Session) -> bool:
-    """A script that reads our output is never asked, even if it was started from a terminal."""
-    return not session.as_json and all(map(is_terminal, (sys.stdin, sys.stdout, sys.stderr)))
 
 
 def _ask_first(job: Job, interruption: _Interruption) -> None:

@@ -14,10 +14,12 @@ from datetime import UTC, date, datetime, tzinfo
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
+import click
 import structlog
 
 from config.errors import RecrawlError, SettingsError
 from config.times import format_instant
+from jobs.errors import Interrupted
 from scheduler import signals
 from scheduler.cli import stdout
 from scheduler.observe import logs
@@ -84,6 +86,17 @@ class Session:
             from scheduler.cli.terminal import render
 
             stdout.write(render(text, sys.stdout))
+
+    @property
+    def can_ask(self) -> bool:
+        """A script that reads our output is never asked, even if it was started from a terminal."""
+        return not self.as_json and all(map(stdout.is_terminal, (sys.stdin, sys.stdout, sys.stderr)))
+
+    def confirm(self, question: str, *, otherwise: str) -> None:
+        """Ask, and end the command with the message `otherwise` unless the answer is yes."""
+        logs.flush()
+        if not click.confirm(question, err=True):
+            raise Interrupted(otherwise)
 
     def report(self, error: RecrawlError) -> None:
         for problem in str(error).split("\n"):

@@ -125,13 +125,13 @@ def test_a_subscriber_keeps_up_through_an_install_and_an_upgrade():
             restore(subscriber, f"CREATE SUBSCRIPTION {crawl.name} CONNECTION '{crawl.url}' PUBLICATION everything")
 
             tables = crawl.tables()
-            for command in (["check"], ["run", "reset"]):
+            for command in (["check"], ["run", "reset"], ["migrate"]):
                 refused = crawl.cli(*command, code=2)
                 assert "--schema-only" in refused.out + refused.err
             assert crawl.tables() == tables
 
             restore(subscriber, crawl.cli("migrate", "--sql", "--schema-only").out)
-            crawl.cli("migrate")
+            crawl.cli("migrate", "--yes")
             restore(subscriber, f"ALTER SUBSCRIPTION {crawl.name} REFRESH PUBLICATION")
             crawl.insert("urls", "visited", [(-1,)])
             crawl.cli("run", "reset")

@@ -155,7 +155,8 @@ def test_the_url_may_be_inside_json_or_in_another_table(crawl):
     crawl.settings |= AUTO | {"urls_url_sql": JSON_URL.get(crawl.family, "json_extract(data, '$.url')")}
     assert crawl.run().counts.held == {"probing": 2}
     for variables in ({}, {"urls_url_sql": "SELECT link FROM links WHERE n = urls.id AND link LIKE 'h%' -- a comment"}):
-        assert {row["url"] for row in crawl.report("urls", **variables)["urls"]} < set(urls)
+        listed = {row["url"] for row in crawl.report("urls", **variables)["urls"]}
+        assert len(listed) == 2 and listed < set(urls)
         assert crawl.report("explain", urls[2], **variables)["rows"][0]["host"] == "a.example"
     assert "RECRAWL_URLS_URL_SQL: the server refuses" in crawl.cli("run", "reset", urls_url_sql="nothing", code=2).err
 

@@ -4,9 +4,11 @@ import re
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 import sqlalchemy as sa
 
 from jobs.state import migrate
+from jobs.state.schema import TABLES
 from tests.conftest import every_database, first_install, on_servers
 from tests.support.servers import wait_for
 
@@ -103,3 +105,20 @@ def test_a_second_version_row_from_a_lost_race_does_no_harm(crawl):
     crawl.sql(f"UPDATE recrawl_schema_version SET version_num = '0004' WHERE version_num = '{migrate.REVISIONS[-1]}'")
     assert crawl.report("run", "reset")["rows_affected"] == 1
     assert crawl.sql("SELECT * FROM recrawl_schema_version") == [(migrate.REVISIONS[-1],)]
+
+
+@pytest.mark.parametrize("table", [*TABLES.tables, "recrawl_schema_version"])
+def test_migrate_repairs_any_one_of_our_tables(crawl, table):
+    crawl.create([-1, -1]).settings["retry_max_per_host"] = 1
+    crawl.run()
+    crawl.sql(f"DROP TABLE {table}")
+    assert crawl.report("migrate")["changed"]
+    assert crawl.report("run", "reset")["rows_affected"] == 1
+
+
+@on_servers
+def test_a_migration_has_the_time_limit_of_other_long_statements(crawl):
+    limit = {"postgres": "SHOW statement_timeout", "mysql": "SELECT @@max_execution_time"}
+    with crawl.create([]).queue() as queue, queue.database.migrating() as conn:
+        found = conn.exec_driver_sql(limit.get(crawl.kind, "SELECT @@max_statement_time")).scalar()
+    assert found in ("6h", 6 * 3600 * 1000, 6 * 3600)

@@ -385,3 +385,59 @@ def test_a_reload_waits_for_a_database_that_is_down(crawl, tmp_path):
         daemon.wait_log("reload put off")
         proxy.is_down = False
         wait_for(lambda: daemon.runs(job="new"))
+
+
+@only("postgres")
+@pytest.mark.parametrize(
+    "script",
+    [
+        "DELETE FROM t; ROLLBACK",
+        "DELETE FROM t; SELECT 1 / 0; COMMIT",
+        "DELETE FROM t; BEGIN; SELECT 1 / 0; COMMIT",
+    ],
+)
+def test_a_script_is_refused_if_psql_would_keep_its_delete_from_a_file_and_not_from_a_line(crawl, tmp_path, script):
+    create_counters(crawl, 3)
+    write_jobs(crawl, tmp_path, job=script)
+    assert "transaction: off" in crawl.cli("run", "job", code=2).err
+    assert counters(crawl) == {0: 3}
+    write_jobs(crawl, tmp_path, job=f"-- transaction: off\n{script}")
+    crawl.run("job")
+    assert counters(crawl) == {}
+
+
+def with_a_slow_deferred_check(crawl, rows, seconds):
+    create_counters(crawl, rows)
+    execute(
+        crawl,
+        "CREATE TABLE commits (transaction BIGINT)",
+        "CREATE FUNCTION slow() RETURNS trigger AS $$ BEGIN "
+        f"PERFORM pg_sleep({seconds}); INSERT INTO commits VALUES (txid_current()); "
+        "RETURN NULL; END $$ LANGUAGE plpgsql",
+        "CREATE CONSTRAINT TRIGGER slow AFTER DELETE ON t INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION slow()",
+    )
+
+
+@only("postgres")
+def test_deferred_checks_count_as_a_batchs_work(crawl, tmp_path):
+    with_a_slow_deferred_check(crawl, 300, 0.005)
+    write_jobs(crawl, tmp_path, job="-- batches: on\nDELETE FROM t")
+    assert crawl.run("job").counts.rows_affected == 300
+    assert crawl.value("SELECT MAX(n) FROM (SELECT COUNT(*) AS n FROM commits GROUP BY transaction) batches") < 64
+
+
+@only("postgres")
+def test_deferred_checks_are_under_a_scripts_timeout(crawl, tmp_path):
+    with_a_slow_deferred_check(crawl, 1, 30)
+    write_jobs(crawl, tmp_path, job="-- timeout: 1s\nSELECT 1; DELETE FROM t")
+    assert crawl.run("job").error.code == "timeout"
+    assert counters(crawl) == {0: 1}
+
+
+@only("postgres")
+def test_a_secret_in_the_servers_error_text_is_masked(crawl, tmp_path):
+    url = "https://hooks.example/T0123456789abcdefgh"
+    write_jobs(crawl, tmp_path, job=f"DO $$ BEGIN RAISE 'cannot reach {url} or https://t0ken@x.example'; END $$")
+    run = crawl.cli("run", "job", heartbeat_url=url, code=1)
+    shown = run.out + run.err + str(crawl.history())
+    assert "cannot reach" in shown and "T0123456789" not in shown and "t0ken" not in shown

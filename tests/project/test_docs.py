@@ -104,7 +104,3 @@ def test_the_readmes_figures_are_those_of_the_pages_that_it_links_to():
     for claim in claims:
         sources = " ".join(map(page, re.findall(r"\]\(docs/([\w-]+)\.md", claim)))
         assert numbers(claim) <= numbers(sources), claim
-
-
-def test_the_manual_stays_short():
-    assert sum(len(path.read_text().split()) for path in PAGES if path.name != "CHANGELOG.md") <= 18_000

@@ -12,6 +12,7 @@ from jobs.db.footprint import Footprint
 from jobs.result import Failure, Run
 from jobs.run import plan
 from jobs.state.definitions import Definition
+from jobs.state.job_states import with_schedule_from
 from jobs.state.leases import Holder
 from jobs.state.snapshot import JobState, Snapshot
 
@@ -38,6 +39,7 @@ class Line:
     takes: int = 1
     is_batched: bool = False
     catch_up: bool | None = None
+    retry_wait: int = 1  # between the tries at a run that has met a locked row
 
     @property
     def when(self):
@@ -73,6 +75,9 @@ class Timeline:
     throttled: list = field(default_factory=list)
     paused: dict = field(default_factory=dict)  # a span, by job
     broken: dict = field(default_factory=dict)
+    locked: dict = field(default_factory=dict)  # a span in which the job's tries end as partial
+    edits: list = field(default_factory=list)  # a minute and a job, whose schedule gets other times in later weeks
+    jumps: list = field(default_factory=list)  # a minute, and by how much the clock is ahead for a moment then
 
     def is_down(self, minute):
         return all(within(spans, minute) for spans in self.down)
@@ -82,7 +87,7 @@ def within(spans, minute):
     return any(start <= minute < end for start, end in spans)
 
 
-def draw(seed, *, faults=("down", "restart", "throttle", "pause", "broken"), days=3):
+def draw(seed, *, faults=("down", "restart", "throttle", "pause", "broken", "locked", "edit"), days=3):
     chance = random.Random(seed)
     timeline = Timeline(_draw_lines(chance), days * DAY)
     if chance.random() < 0.5:
@@ -108,6 +113,12 @@ def draw(seed, *, faults=("down", "restart", "throttle", "pause", "broken"), day
                 timeline.paused[name] = span
             case "broken":
                 timeline.broken[name] = span
+            case "locked":
+                timeline.locked[name] = span
+            case "edit":
+                timeline.edits.append((max(edge, 1), name))
+            case "jump":
+                timeline.jumps.append((max(edge, 1), chance.choice([DAY // 2, DAY, DAY + 7])))
     return timeline
 
 
@@ -118,7 +129,8 @@ def _draw_lines(chance):
     def add(role, tables, *, is_batched=False, takes=(1, 2, 10), **more):
         name = role if role == "reset" else f"{role}-{tables[0]}"
         takes = chance.choice(takes) * (2 if is_batched else 1)
-        lines.append(Line(name, role, tables, is_batched=is_batched, takes=takes, **more))
+        wait = chance.choice([1, 5, 360]) if more.get("catch_up") and role != "reset" else 1
+        lines.append(Line(name, role, tables, is_batched=is_batched, takes=takes, retry_wait=wait, **more))
         return lines[-1]
 
     def sometimes(value):
@@ -165,6 +177,9 @@ class Played:
     ended: int | None = None
     work_left: int = 0
     replica: int | None = None
+    next_try: int | None = None  # once it has been partial. Later tries only come back to the locked row.
+    is_early: bool = False  # The clock was ahead.
+    jobs_ahead: int = 0  # that were waiting or running on its tables at its time
 
 
 class Daemons:
@@ -175,12 +190,13 @@ class Daemons:
         self._lines = {line.name: line for line in timeline.lines}
         self._jobs = {line.name: _new_job(line, rank) for rank, line in enumerate(timeline.lines)}
         self._open = {}  # each job's run that has begun, and is not over
+        self._jobs_ahead = {}  # by job and time
 
     def play(self):
         timeline = self.timeline
         spans = [*timeline.down[0], *timeline.down[1], *timeline.paused.values()]
         events = {time for line in timeline.lines for time in line.times(timeline.end)}
-        events |= {edge for span in spans for edge in span}
+        events |= {edge for span in spans for edge in span} | {minute for minute, _ in timeline.edits + timeline.jumps}
         for now in range(timeline.end):
             if now in events or self._open or any(job.waiting for job in self._jobs.values()):
                 self._minute(now)
@@ -194,8 +210,36 @@ class Daemons:
         for run in [run for run in self._open.values() if run.state == "running"]:
             self._work(run, now)
         replicas = [number for number, spans in enumerate(self.timeline.down) if not within(spans, now)]
+        for name in [name for minute, name in self.timeline.edits if minute == now and replicas]:
+            self._edit(name, now)
+        for ahead in [ahead for minute, ahead in self.timeline.jumps if minute == now and replicas]:
+            self._jump(replicas[0], now, ahead)
         while replicas and self._look(self._chance.choice(replicas), now):
             pass
+
+    def _edit(self, name, now):
+        job = self._jobs[name]
+        if not job.schedule.after:
+            edited = replace(job.definition, when=job.definition.when.removesuffix("* * *") + "1-20 * *")
+            if edited.when.count(" ") == 4:
+                self._jobs[name] = with_schedule_from(replace(job, definition=edited), at(now - 1), at(now))
+
+    def _jump(self, replica, now, ahead):
+        """The clock is ahead for a moment, in which runs start, and those with nothing to do end."""
+        earlier = len(self.runs)
+        while self._look(replica, now + ahead):
+            for run in [run for run in self.runs[earlier:] if run.state == "running"]:
+                self._end(run, now + ahead, "success")
+        for run in self.runs[earlier:]:
+            run.is_early = True
+        for name, job in self._jobs.items():
+            if job.has_times_from_the_future(at(now)):
+                real = [run for run in self.runs if run.line.name == name and not run.is_early]
+                self._jobs[name] = job.without_the_future(
+                    at(now),
+                    served_until=max((at(run.time) for run in real), default=None),
+                    last_success_at=max((at(run.ended) for run in real if run.state == "success"), default=None),
+                )
 
     def _work(self, run, now):
         line, timeline = run.line, self.timeline
@@ -203,16 +247,20 @@ class Daemons:
         if not (line.is_batched and within(timeline.throttled, now)):
             run.work_left -= 1
         if run.work_left <= 0:
-            self._end(run, now, "success")
+            is_locked = line.is_batched and within([timeline.locked.get(line.name, (0, 0))], now)
+            self._end(run, now, "partial" if is_locked else "success")
         elif within(timeline.down[run.replica], now) or now in timeline.restarts or is_paused:
             self._end(run, now, "interrupted" if line.is_batched else "cut_off")
 
     def _end(self, run, now, state):
         name = run.line.name
-        run.state, run.ended = state, now
+        run.state, run.ended = state, now if run.next_try is None else run.ended
         job = replace(self._jobs[name], holder=None, whole_since=None)
-        if state == "interrupted":
-            stopped = replace(job.scheduled_run, state=state, finished_at=at(now), error=Failure("interrupted", ""))
+        if state == "partial":
+            run.next_try, run.work_left = now + run.line.retry_wait, 1
+        if state in ("interrupted", "partial"):
+            error = Failure("interrupted" if state == "interrupted" else "rows_locked", "")
+            stopped = replace(job.scheduled_run, state=state, finished_at=at(now), error=error)
             self._jobs[name] = replace(job, scheduled_run=stopped)
             return
         del self._open[name]
@@ -225,9 +273,17 @@ class Daemons:
 
     def _look(self, replica, now):
         """Returns whether anything has happened. As in a daemon, any job that may start can be the first to claim."""
+        for name, run in self._open.items():
+            if run.state == "partial":
+                stored = replace(self._jobs[name].scheduled_run, seconds_until_retry=max(0, run.next_try - now) * 60)
+                self._jobs[name] = replace(self._jobs[name], scheduled_run=stored)
         decisions = plan.plan(Snapshot(list(self._jobs.values())), at(now))
+        busy = [each.job for each in decisions.values() if each.job.in_line or each.job.running_on]
         for name, decision in decisions.items():
             self._jobs[name] = job = decision.job
+            if job.waiting:
+                ahead = (other for other in busy if other.definition.footprint.overlaps(job.definition.footprint))
+                self._jobs_ahead.setdefault((name, job.waiting.last), sum(other.name != name for other in ahead))
             if decision.refusal:
                 self._leave_out(job, now)
             if decision.missed:
@@ -248,11 +304,15 @@ class Daemons:
         if not job.run_to_resume:
             times = job.in_line
             self._open[job.name] = Played(line, minute_of(times.last), began=now, work_left=line.takes)
+            self._open[job.name].jobs_ahead = self._jobs_ahead[job.name, times.last]
             self.runs.append(self._open[job.name])
             stored = Run(job=job.name, state="running", scheduled_at=times.last, started_at=at(now))
             job = replace(job, begun=times, waiting=None, scheduled_run=stored)
         run = self._open[job.name]
-        run.state, run.replica, run.last_try, run.ended = "running", replica, now, None
+        run.state, run.replica = "running", replica
+        if run.next_try is None:
+            run.last_try, run.ended = now, None
+        job = replace(job, scheduled_run=replace(job.scheduled_run, state="running", error=None))
         holder = Holder(job.name, f"replica {replica}", job.name, 30)
         self._jobs[job.name] = replace(job, holder=holder, whole_since=None if line.is_batched else at(now))
         if job.name in self.timeline.broken and within([self.timeline.broken[job.name]], run.time):
@@ -265,7 +325,7 @@ def _new_job(line, rank):
     deletes = line.role in ("purge", "prune")
     footprint = Footprint(frozenset(line.tables), deletes=deletes, changes_rows=not deletes and line.role != "select")
     definition = Definition(when=line.when, rank=rank, catch_up=line.catch_up, footprint=footprint)
-    return JobState(name=line.name, definition=definition, scheduled_since=START, lease=line.name)
+    return with_schedule_from(JobState(name=line.name, definition=definition, lease=line.name), START, START)
 
 
 def under_cron(timeline, as_if_run=(), as_if_paused=()):
@@ -300,9 +360,13 @@ def lost_rows(effects):
 
 def effects_of(runs, end):
     """At their worst: a saver saves only what was there when it began, and a destroyer takes all until it ends."""
-    savers = [(run.began, 0, run.line) for run in runs if run.line.saves and run.state == "success"]
+    savers = [(run.began, 0, run.line) for run in runs if run.line.saves and has_tried_every_row(run)]
     destroyers = [(run.ended or end, 1, run.line) for run in runs if has_destroyed(run)]
     return [(time, line) for time, _, line in sorted(savers + destroyers, key=lambda effect: effect[:2])]
+
+
+def has_tried_every_row(run):
+    return run.state == "success" or run.next_try is not None
 
 
 def has_destroyed(run):

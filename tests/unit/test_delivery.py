@@ -114,3 +114,15 @@ def test_a_heartbeat_that_only_seems_to_be_taken(start, change, words):
     vars(web).update(change)
     failure = ping(settings(heartbeat_url=web.heartbeat_url))
     assert words in failure if words else failure is None
+
+
+def test_each_receiver_gets_a_message_once_after_their_file_was_edited(start, tmp_path):
+    first, second, third = servers = [start(WebServer()) for _ in range(3)]
+    (tmp_path / "urls").write_text(first.url)
+    box = outbox.Outbox(settings(notify_url_file=tmp_path / "urls"))
+    for message, receivers in ((SHORT, servers), (LONG, [third])):
+        (tmp_path / "urls").write_text("\n".join(receiver.url for receiver in receivers))
+        box.add(message.title, message)
+        wait_for(lambda: all(message.title in each.titles for each in receivers))  # noqa: B023
+        box.wait(5)
+    assert (first.titles, second.titles, third.titles) == (["short"], ["short"], ["short", "long"])

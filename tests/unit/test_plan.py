@@ -1,6 +1,7 @@
 """The four rules of `plan` against cron, on crontabs and faults that are drawn at random."""
 
 import functools
+import random
 
 import pytest
 
@@ -92,3 +93,42 @@ def test_with_no_fault_a_job_keeps_running_if_its_neighbours_take_under_an_hour(
                     starved.append((seed, line.name))
     assert starved == []
     assert looked_at > 400
+
+
+@pytest.mark.parametrize("first", range(0, CRONTABS, 250))
+def test_the_reset_starts_within_five_minutes_for_each_job_ahead_of_it(first):
+    late, waits = [], 0
+    for seed in range(first, first + 250):
+        timeline = draw(seed, faults=("locked", "broken", "edit", "jump"))
+        for faults in (timeline.locked, timeline.broken):
+            faults.pop("reset", None)
+        reset = timeline.lines[0]
+        runs = {run.time: run for run in Daemons(timeline, seed).play() if run.line is reset and not run.is_early}
+        for time in reset.times(timeline.end - LONGEST_WAIT):
+            run = runs.get(time)
+            is_in_a_jump = any(0 <= minute - time <= LONGEST_WAIT for minute, _ in timeline.jumps)
+            if not is_in_a_jump and (run is None or run.began - time > GRACE * run.jobs_ahead):
+                late.append((seed, time))
+            waits += run is not None and run.began > time
+    assert late == []
+    assert waits > 20
+
+
+@pytest.mark.parametrize("first", range(0, CRONTABS, 250))
+def test_no_job_is_starved_by_another_that_keeps_failing(first):
+    starved, looked_at = [], 0
+    for seed in range(first, first + 250):
+        timeline = draw(seed, faults=())
+        failing = random.Random(seed).choice([line for line in timeline.lines if line.is_batched])
+        timeline.locked[failing.name] = (0, timeline.end)
+        runs = Daemons(timeline, seed).play()
+        for line in timeline.lines:
+            others = [other for other in timeline.lines if other is not line]
+            # A clean-up, or a job with `@after`, needs the other's success.
+            is_independent = line is not failing and line.role not in ("purge", "prune") and not line.after
+            if is_independent and sum(other.takes for other in others) < LONGEST_WAIT:
+                looked_at += 1
+                if not any(run.line is line and run.state == "success" and run.began >= DAY for run in runs):
+                    starved.append((seed, line.name))
+    assert starved == []
+    assert looked_at > 100

@@ -47,7 +47,7 @@ def test_a_hold_has_one_reason():
 def test_a_url_waits_longer_after_each_failed_retry():
     hours = list(releases(host_with(1), range(60 * 24), lambda *_: False))
     gaps = [later - earlier for earlier, later in pairwise(hours)]
-    for gap, backoff in zip(gaps, (2, 12, 48, 96, 192, 336, 336), strict=False):
+    for gap, backoff in zip(gaps[:7], (2, 12, 48, 96, 192, 336, 336), strict=True):
         assert 0.55 * backoff <= gap <= max(backoff, 4)
 
 

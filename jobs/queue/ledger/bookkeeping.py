@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import compress
 
 import sqlalchemy as sa
 import structlog
@@ -21,6 +20,7 @@ from jobs.queue.ledger.outcomes import LONGEST_WATCH, Observation, Observer
 from jobs.queue.policy.decision import Policy
 from jobs.queue.policy.host import NEWEST_ROWS, HostState
 from jobs.queue.tables.hosts import HostList
+from jobs.queue.tables.url_reader import UrlPage
 from jobs.queue.tables.urls import UrlTable
 from jobs.result import Outcomes
 from jobs.state.run_facts import change_facts
@@ -142,18 +142,21 @@ class Bookkeeper:
 
     def _newly_finished_rows(self) -> dict[Key, str]:
         """Find which of the newest rows have finished since the last reset, each with its host."""
-        if not (self._policy.probing and self._urls.key.is_integer) or (newest := self._urls.last_key()) is None:
+        if not (self._policy.probing and self._urls.key.is_integer):
             return {}
-        pages = self._urls.finished_rows(max(newest - NEWEST_ROWS, 0), max(newest, 0))
-        finished = {key: name for page in pages for key, name in zip(page.keys, page.names, strict=True)}
-        before, bits = self.last.newest_key, int(self.last.finished_keys, 16)
+        newest, before = self._urls.newest_keys(NEWEST_ROWS), self.last
+        if not newest:
+            return {}
+        states = self._urls.states_of(newest)
+        unfinished = frozenset().union(*states)
         if self._scope is None:
-            now_finished = sum(1 << (newest - key) for key in finished)
-            self.last = replace(self.last, newest_key=newest, finished_keys=f"{now_finished:x}")
-        if before is None:
+            self.last = replace(before, newest_key=max(newest), unfinished_keys=unfinished)
+        if before.newest_key is None:
             return {}
-        is_new = (key > before or (before - key < NEWEST_ROWS and not bits >> (before - key) & 1) for key in finished)
-        return dict(compress(finished.items(), is_new))
+        were_unfinished = (key for key in newest if key > before.newest_key or key in before.unfinished_keys)
+        finished = [key for key in were_unfinished if key not in unfinished]
+        rows = self._urls.read(finished) if finished else UrlPage.empty()
+        return dict(zip(rows.keys, rows.names, strict=True))
 
     def _note(self, observation: Observation, paused: HostList) -> None:
         news, excused = observation.hosts, paused.covered_names(observation.hosts)

@@ -1,12 +1,27 @@
 """`recrawl_crawlers`: what the next reset needs to know of the last one."""
 
+import base64
+import struct
 from dataclasses import dataclass
+from typing import Annotated
 
 import sqlalchemy as sa
-from pydantic import TypeAdapter
+from pydantic import BeforeValidator, PlainSerializer, TypeAdapter
 
 from jobs.state.schema import CRAWLERS
 from jobs.state.tables import State
+
+
+def _packed(numbers: frozenset[int]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(numbers)}Q", *sorted(numbers))).decode()
+
+
+def _unpacked(text: str) -> frozenset[int]:
+    return frozenset(number for (number,) in struct.iter_unpack("<Q", base64.b64decode(text)))
+
+
+# As decimal numbers, 5,000 long keys would not fit in the column.
+_Keys = Annotated[frozenset[int], PlainSerializer(_packed), BeforeValidator(_unpacked)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +31,7 @@ class LastReset:
     began_at: int = 0  # of the last one that saw every skipped URL
     touched_at: int = 0  # when a run last found that a released URL had ended
     newest_key: int | None = None
-    finished_keys: str = "0"  # a hexadecimal number, whose bit n says that the row `newest_key - n` was finished
+    unfinished_keys: _Keys = frozenset()  # among the newest rows
 
 
 _JSON = TypeAdapter(LastReset)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from config.settings import UrlTableSettings
-from jobs.db.database import LONG_TIMEOUT, Database
+from jobs.db.database import LONG_TIMEOUT, Database, retry_on_lock
 from jobs.db.dialect import Column, explain
 from jobs.db.key import Key, KeyIndex
 from jobs.db.table import Table
@@ -167,5 +167,13 @@ class UrlTable:
         _, skipped, pending, other = groups
         return KeysByState(skipped, pending, other, gone=set(keys).difference(page.keys))
 
-    def finished_rows(self, after: Key, upto: Key) -> Iterator[UrlPage]:
-        return self.reader().pages(without_index(self.statuses.is_visited), None, after, upto)
+    def newest_keys(self, count: int) -> list[int]:
+        """The highest values of an integer key. None is negative."""
+        [column] = self.key.columns
+        query = self.table.select(self.key.name, column).where(column >= 0).order_by(column.desc()).limit(count)
+
+        def read() -> list[int]:
+            with self.database.connect() as conn:
+                return list(conn.scalars(query))
+
+        return retry_on_lock(read)

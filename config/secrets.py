@@ -1,4 +1,4 @@
-"""Keeps the secrets that we know of out of a job's output."""
+"""Keeps the secrets that we know of out of a job's output, and out of the server's error text."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -6,13 +6,14 @@ from contextlib import suppress
 from functools import partial
 from urllib.parse import quote, unquote
 
-from config.errors import SettingsError
+from config.errors import SettingsError, mask_credentials
 from config.in_force import MASK
 from config.settings import Settings
 
 _SECRET_NAME = re.compile(r"(?i)PASS(WORD|WD|PHRASE)?$|_PWD$|SECRET|TOKEN|(^|_|API)KEY$|CREDENTIALS?$|WEBHOOK|_DSN$")
 _URL_PASSWORD = re.compile(r"://[^:/\s]*:(\S+)@")
 _TOKEN_IN_URL = re.compile(r"[\w-]{16,}")
+_TOKEN_AS_USER = re.compile(r"(?i)(?:(?<=http://)|(?<=https://))[^:/?#\s@]+(?=@)")
 _SHORTEST = 4  # characters; masking less would garble the output and hide nothing
 
 
@@ -24,6 +25,11 @@ def masker(settings: Settings, environment: Mapping[str, str]) -> Callable[[str]
     spellings = {each for line in lines for each in (line, unquote(line), quote(line, "", errors="replace"))}
     longest_first = sorted((each for each in spellings if len(each) >= _SHORTEST), key=len, reverse=True)
     return partial(re.compile("|".join(map(re.escape, longest_first))).sub, MASK) if longest_first else str
+
+
+def mask_logins(text: str) -> str:
+    """Mask whatever looks like a login inside a URL."""
+    return _TOKEN_AS_USER.sub(MASK, mask_credentials(text))
 
 
 def _ours(settings: Settings) -> Iterator[str]:
