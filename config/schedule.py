@@ -87,7 +87,7 @@ class Schedule:
         try:
             return cls.parse(" ".join(fields), parse_zone(zone)) if fields[2:] else cls.parse(identity, UTC)
         except ValueError:
-            return cls("off", UTC)
+            return cls.parse("off", UTC)
 
     @property
     def is_off(self) -> bool:

@@ -106,9 +106,11 @@ def lock_table(site):
 def slow_link(site):
     """Each replica's requests are so slow that a run outlasts many leases. The run has to end all the same."""
     site.in_mid_run(lambda _: _set_delay(site, SLOW_LINK))
+    site.longest_recovery *= 2  # Under retry rules, the two jobs send about 300 requests.
     try:
         site.await_recovery()
     finally:
+        site.longest_recovery //= 2
         _set_delay(site, 0)
 
 

@@ -67,6 +67,7 @@ class Crawler:
 class Site:
     def __init__(self, kind_of_server, chance, *, has_rules):
         self._kind, self.chance, self._has_rules = kind_of_server, chance, has_rules
+        self.longest_recovery = LONGEST_RECOVERY
         self.calm_spans, self._calm_since = [], None  # the times between a recovery and the next fault
 
     def __enter__(self):
@@ -178,8 +179,8 @@ class Site:
         while not condition():
             time.sleep(every)
             now = time.monotonic()
-            if now - began > LONGEST_RECOVERY:
-                raise Failed(f"It waited {LONGEST_RECOVERY} s for {what}.")
+            if now - began > self.longest_recovery:
+                raise Failed(f"It waited {self.longest_recovery} s for {what}.")
             if now - looked < 2:
                 continue
             looked, complaints, is_healthy = now, self.complaints(), self._all_healthy()

@@ -70,7 +70,7 @@ def refuse_unclear_transaction(blocks: Sequence[Block], options: Options) -> Non
         if first.verb not in ("BEGIN", "START", *_ENDS_A_TRANSACTION):
             outside += [first] if outside or first.verb not in ("SET", "RESET") else []
             continue
-        if len(outside) > (1 if first.verb in ("COMMIT", "END") else 0):
+        if _could_differ(outside, first.verb):
             raise LineError(
                 first.line,
                 f"it is unclear whether this {first.verb} covers the statement on line {outside[0].line}, as it does "
@@ -78,6 +78,13 @@ def refuse_unclear_transaction(blocks: Sequence[Block], options: Options) -> Non
                 "itself, add `-- transaction: off`.",
             )
         outside = []
+
+
+def _could_differ(outside: Sequence[Statement], verb: str) -> bool:
+    """Whether it matters if the statement with this `verb` covers those before it."""
+    if verb in ("BEGIN", "START"):  # A failure further on would undo them too.
+        return any(statement.verb in ("DELETE", "UPDATE", "MERGE", "TRUNCATE", "DROP") for statement in outside)
+    return len(outside) > (1 if verb in ("COMMIT", "END") else 0)
 
 
 def _split(pieces: list[Piece], family: Family) -> Iterator[list[Piece]]:

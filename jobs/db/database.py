@@ -18,7 +18,16 @@ from jobs.db.dialect import Dialect, DriverConnection, Limits
 from jobs.db.liveness import Liveness
 from jobs.db.pool import ConnectionPool
 from jobs.db.session import PlainSession
-from jobs.errors import Contention, DatabaseError, LoginRefused, NoSuchTable, RowRefused, TooSlow, Unreachable
+from jobs.errors import (
+    Contention,
+    DatabaseError,
+    LimitReached,
+    LoginRefused,
+    NoSuchTable,
+    RowRefused,
+    TooSlow,
+    Unreachable,
+)
 
 log = structlog.get_logger()
 
@@ -27,6 +36,7 @@ T = TypeVar("T")
 LOCK_PATIENCE = 10.0  # seconds for which we keep coming back to something that is locked
 LONG_TIMEOUT = 6 * 3600  # seconds for a statement that goes through a whole table
 _LONGEST_CONNECTION = 300  # seconds
+_UNTIL_A_CLOSE_COUNTS = 0.3  # seconds
 _REPLY_MARGIN = 1  # seconds that we wait beyond the server's own limit, so that its message comes first
 
 
@@ -209,9 +219,14 @@ class Database:
 
     def _open(self, is_plain: bool) -> DriverConnection:
         try:
-            return self.dialect.open(
-                MEMORY if self.is_in_memory else self.follow_settings(), self._limits, is_plain=is_plain
-            )
+            url = MEMORY if self.is_in_memory else self.follow_settings()
+            try:
+                return self.dialect.open(url, self._limits, is_plain=is_plain)
+            except Exception as error:
+                if self.dialect.classify(error) is not LimitReached:
+                    raise
+            time.sleep(_UNTIL_A_CLOSE_COUNTS)  # This connection may replace one that the server has not let go of yet.
+            return self.dialect.open(url, self._limits, is_plain=is_plain)
         except UnicodeError:
             raise SettingsError("RECRAWL_DATABASE_URL: it, or the password, is not valid UTF-8. Retype it.") from None
         except ValueError as error:  # a TLS file has changed since the start

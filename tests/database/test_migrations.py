@@ -109,7 +109,7 @@ def test_a_second_version_row_from_a_lost_race_does_no_harm(crawl):
 
 @pytest.mark.parametrize("table", [*TABLES.tables, "recrawl_schema_version"])
 def test_migrate_repairs_any_one_of_our_tables(crawl, table):
-    crawl.create([-1, -1]).settings["retry_max_per_host"] = 1
+    crawl.create([(f"https://a.example/{n}", -1) for n in range(2)]).settings["retry_max_per_host"] = 1
     crawl.run()
     crawl.sql(f"DROP TABLE {table}")
     assert crawl.report("migrate")["changed"]

@@ -392,8 +392,8 @@ def test_a_reload_waits_for_a_database_that_is_down(crawl, tmp_path):
     "script",
     [
         "DELETE FROM t; ROLLBACK",
-        "DELETE FROM t; SELECT 1 / 0; COMMIT",
-        "DELETE FROM t; BEGIN; SELECT 1 / 0; COMMIT",
+        "DELETE FROM t; DO $$ BEGIN RAISE 'no'; END $$; COMMIT",
+        "DELETE FROM t; BEGIN; DO $$ BEGIN RAISE 'no'; END $$; COMMIT",
     ],
 )
 def test_a_script_is_refused_if_psql_would_keep_its_delete_from_a_file_and_not_from_a_line(crawl, tmp_path, script):

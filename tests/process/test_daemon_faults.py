@@ -61,7 +61,7 @@ def test_a_daemon_is_listed_until_it_stops_or_its_record_runs_out(crawl):
 
 @only("sqlite")
 def test_daemons_that_map_one_table_differently_both_say_so(crawl):
-    first, replica = crawl.create([]).start("serve"), crawl.start("serve", log_level="debug", retry_backoff="1d")
+    first, replica = crawl.create([]).start("serve"), crawl.start("serve", log_level="debug", throttle_idle="5%")
     wait_for(lambda: "recrawl_daemons" in crawl.tables() and crawl.value("SELECT COUNT(*) FROM recrawl_daemons") == 2)
     other = crawl.start("serve", urls_status_skipped=-2)
     for daemon in (first, other):

@@ -179,7 +179,7 @@ class Played:
     replica: int | None = None
     next_try: int | None = None  # once it has been partial. Later tries only come back to the locked row.
     is_early: bool = False  # The clock was ahead.
-    jobs_ahead: int = 0  # that were waiting or running on its tables at its time
+    jobs_ahead: int = 0  # that were waiting or running at its time
 
 
 class Daemons:
@@ -226,12 +226,13 @@ class Daemons:
 
     def _jump(self, replica, now, ahead):
         """The clock is ahead for a moment, in which runs start, and those with nothing to do end."""
-        earlier = len(self.runs)
+        earlier, jobs_ahead = len(self.runs), dict(self._jobs_ahead)
         while self._look(replica, now + ahead):
             for run in [run for run in self.runs[earlier:] if run.state == "running"]:
                 self._end(run, now + ahead, "success")
         for run in self.runs[earlier:]:
             run.is_early = True
+        self._jobs_ahead = jobs_ahead
         for name, job in self._jobs.items():
             if job.has_times_from_the_future(at(now)):
                 real = [run for run in self.runs if run.line.name == name and not run.is_early]
@@ -282,8 +283,7 @@ class Daemons:
         for name, decision in decisions.items():
             self._jobs[name] = job = decision.job
             if job.waiting:
-                ahead = (other for other in busy if other.definition.footprint.overlaps(job.definition.footprint))
-                self._jobs_ahead.setdefault((name, job.waiting.last), sum(other.name != name for other in ahead))
+                self._jobs_ahead.setdefault((name, job.waiting.last), sum(other.name != name for other in busy))
             if decision.refusal:
                 self._leave_out(job, now)
             if decision.missed:

@@ -145,7 +145,8 @@ def test_troubles_that_begin_close_together_fall_due_together_and_a_later_one_de
     [
         ({"log_level": "debug", "database_timeout": "5s", "metrics_address": "off", "lease_duration": "9s"}, [], []),
         ({"reset_schedule": "00 05 * * *", "cooldown_subdomains": "true"}, [], []),
-        ({"retry_max_attempts": 3}, ["RETRY_MAX_ATTEMPTS"], []),
+        ({"retry_max_attempts": 3}, ["RETRY_MAX_ATTEMPTS"], ["RETRY_MAX_ATTEMPTS"]),
+        ({"throttle_idle": "5%"}, ["THROTTLE_IDLE"], []),
         ({"urls_status_skipped": -2}, ["URLS_STATUS_SKIPPED"], ["URLS_STATUS_SKIPPED"]),
         ({"urls_where": "id > 5"}, ["URLS_WHERE"], ["URLS_WHERE"]),
         ({"urls_status_skipped": -2, "reset_schedule": "off"}, ["URLS_STATUS_SKIPPED", "RESET_SCHEDULE"], []),

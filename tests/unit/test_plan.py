@@ -2,6 +2,7 @@
 
 import functools
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -102,7 +103,10 @@ def test_the_reset_starts_within_five_minutes_for_each_job_ahead_of_it(first):
         timeline = draw(seed, faults=("locked", "broken", "edit", "jump"))
         for faults in (timeline.locked, timeline.broken):
             faults.pop("reset", None)
-        reset = timeline.lines[0]
+        # The reset comes just after another job.
+        chance, reset = random.Random(seed), timeline.lines[0]
+        first_time = (chance.choice(timeline.lines).first + chance.choice([1, 3, 7])) % reset.every
+        timeline.lines[0] = reset = replace(reset, first=first_time)
         runs = {run.time: run for run in Daemons(timeline, seed).play() if run.line is reset and not run.is_early}
         for time in reset.times(timeline.end - LONGEST_WAIT):
             run = runs.get(time)
