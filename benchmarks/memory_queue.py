@@ -72,7 +72,7 @@ class MemoryQueue:
             self._open_releases[key] = now
 
         for name, since in (dict.fromkeys(judge.were_owed, 0) | judge.owed()).items():
-            self.hosts[name] = self.hosts.get(name, UNKNOWN_HOST)._replace(owed_since=since)
+            self.hosts[name] = self.hosts.get(name, UNKNOWN_HOST)._replace(missed_slots_since=since)
         self._last_reset = now
         return released
 

@@ -24,7 +24,7 @@ from jobs.run.listener import Listener
 from jobs.run.runner import Runner
 from jobs.run.stop import Stop
 from jobs.state.job_states import read_snapshot
-from jobs.state.queue_name import QueueName, name_queue
+from jobs.state.schema import VERSION_TABLE
 from jobs.state.store import StateStore
 from jobs.state.tables import State
 from jobs.sweep.throttle import Throttles
@@ -130,12 +130,16 @@ class Assembly:
     def _state_schema(self) -> str | None:
         return self.settings.state_schema or split_name(self.settings.urls_table, self.database.url.schema)[0]
 
-    def _queue_name(self) -> QueueName:
+    def _queue_name(self) -> str:
+        """The name under which our tables know the queue: its table's, with the schema unless that is ours too."""
         schema, name = split_name(self.settings.urls_table, self.database.url.schema)
         try:
             with self.database.connect() as conn:
                 schema, name = find_table(self.database, conn, self.settings.urls_table, "urls_table")
-                return name_queue(conn, self.database.dialect, schema, name, self._state_schema())
+                dialect, default = self.database.dialect, conn.dialect.default_schema_name
+                schema = schema or dialect.schema_of(conn, name) or default
+                ours = self._state_schema() or dialect.schema_of(conn, VERSION_TABLE) or default
+                return name if schema == ours else f"{schema}.{name}"
         except MappingError:
             # The table has gone, or is not needed. The other jobs go on under the name that our tables know.
             default = self.database.engine.dialect.default_schema_name
@@ -144,7 +148,7 @@ class Assembly:
             known = next(filter(self._has_served, [*names, f"public.{name}"]), None)
             if self.settings.has_queue_jobs and not known:
                 raise
-            return QueueName(known or names[0])
+            return known or names[0]
 
     def _has_served(self, queue: str) -> bool:
         state = State(self.database, self._state_schema(), queue)

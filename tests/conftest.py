@@ -5,7 +5,7 @@
 - `@every_database` is for a test in which the kind matters. `make test-slow` runs it on the other dialects too.
   MySQL and MariaDB are one dialect, and cases take turns at the two.
 
-Our own tables are there already, from the script of `recrawl migrate --sql`, which is far quicker than a migration.
+Our own tables are there already, from the script of `recrawl migrate --sql`.
 A test that is marked `@first_install` starts without them.
 """
 

@@ -6,7 +6,8 @@ import structlog
 from jobs.assembly import Assembly
 from jobs.errors import LoginRefused, Unreachable
 from jobs.queue.tables.cooldowns import default_table
-from jobs.state.migrate import VERSION_TABLE, migrate, migration_sql, repair, stored_revision, table_definitions
+from jobs.state.migrate import migrate, migration_sql, repair, stored_revision, table_definitions
+from jobs.state.schema import VERSION_TABLE
 from jobs.state.tables import State
 
 log = structlog.get_logger()
@@ -39,7 +40,7 @@ def setup_sql(assembly: Assembly, *, is_schema_only: bool) -> str:
     if not assembly.settings.state_enabled:
         return script
     if is_schema_only:
-        return script + "".join(f"{statement};\n\n" for statement in table_definitions(database, schema))
+        return script + "".join(f"{statement};\n\n" for statement in table_definitions(database, schema).values())
     try:
         start = stored_revision(database, schema)
     except (Unreachable, LoginRefused) as error:

@@ -46,9 +46,9 @@ class Judge:
         self._usual = work_out(None, UNKNOWN_HOST)
         self._allowances.update((name, work_out(name, UNKNOWN_HOST)) for name in (*successes, *pending) if name)
         for name, host in hosts:
-            if host.silent_since or host.owed_since or name in self._allowances:
+            if host.silent_since or host.missed_slots_since or name in self._allowances:
                 self._allowances[name] = work_out(name, host)
-            if host.owed_since:
+            if host.missed_slots_since:
                 self.were_owed.add(name)
 
     def allowance_of(self, name: str) -> Allowance | None:

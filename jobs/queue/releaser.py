@@ -228,7 +228,7 @@ class Releaser:
 
         if cursor_on(ctx, key=None) is None and ctx.checkpoint.position == START:
             Throttle(ctx, self._throttles).wait()
-            ctx.checkpoint.note_whole_since(ctx.clock())
+            ctx.checkpoint.note_unbatched_since(ctx.clock())
             retry_on_lock(commit, urls.database.timeout)
         return Report()
 

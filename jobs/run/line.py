@@ -229,7 +229,7 @@ class Line:
         self._claimed.add(job.name)
         if run.id:
             run, postponed = resume_run(state, conn, run, instance_name()), read_lists(state, conn, run.id)
-            update_job(state, conn, job, whole_since=None, **place_in_line(job))
+            update_job(state, conn, job, unbatched_since=None, **place_in_line(job))
             return Checkpoint(lease, job, run, postponed, is_manual=is_manual)
 
         run, before = insert_run(state, conn, run), job
@@ -247,7 +247,7 @@ class Line:
             manual_run_id=job.manual_run and job.manual_run.id,
             rows_affected=state.table(JOB_STATES).c.rows_affected
             + sum(each.counts.rows_affected for each in abandoned),
-            whole_since=None,
+            unbatched_since=None,
             **place_in_line(job),
         )
         return Checkpoint(lease, job, run, {}, is_manual=is_manual)

@@ -50,7 +50,7 @@ def is_in_the_way(running: JobState, job: JobState, now: datetime) -> bool:
         return True
     if job.is_the_reset and _began_long_ago(running.running_run, now):
         return False
-    has_run_whole_for_long = running.whole_since is not None and abs(now - running.whole_since) >= GRACE
+    has_run_whole_for_long = running.unbatched_since is not None and abs(now - running.unbatched_since) >= GRACE
     return _share_a_table(running, job) and not has_run_whole_for_long
 
 

@@ -73,9 +73,9 @@ class Checkpoint:
 
         self._committed(progress, self.state.database.write(write), has_renewed=True)
 
-    def note_whole_since(self, time: datetime | None) -> None:
+    def note_unbatched_since(self, time: datetime | None) -> None:
         """Tell the jobs that are waiting since when this one has run whole statements. None is for batches."""
-        self.state.database.write(lambda conn: update_job(self.state, conn, self.job, whole_since=time))
+        self.state.database.write(lambda conn: update_job(self.state, conn, self.job, unbatched_since=time))
 
     def close(self, run: Run, history_limit: int) -> Run:
         """Record the end and give the lease back. Safe to repeat. The counts returned are the database's own."""
@@ -108,7 +108,7 @@ class Checkpoint:
         return not self.is_manual and self.job.waiting is not None
 
     def _changes_to_the_job(self, run: Run) -> dict[str, object]:
-        changes: dict[str, object] = {"whole_since": None}
+        changes: dict[str, object] = {"unbatched_since": None}
         is_final = run.error is not None and run.error.is_final
         if run.scheduled_at and (run.state == "success" or is_final):
             changes["begun_first"] = None

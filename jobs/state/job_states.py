@@ -70,7 +70,7 @@ def _stored_job(row: sa.Row[*tuple[Value, ...]], runs: Mapping[tuple[str, int], 
         definition=_DEFINITION.validate_json(row.definition or "{}"),
         fingerprint=row.fingerprint,
         is_ours=is_ours,
-        schedule_identity=row.schedule,
+        schedule_identity=row.schedule_identity,
         scheduled_since=row.scheduled_since,
         paused_until=row.paused_until,
         last_success_at=row.last_success_at,
@@ -82,7 +82,7 @@ def _stored_job(row: sa.Row[*tuple[Value, ...]], runs: Mapping[tuple[str, int], 
         begun=DueTimes(row.begun_first, last_time) if row.begun_first and last_time else None,
         scheduled_run=scheduled_run,
         manual_run=manual_run,
-        whole_since=row.whole_since,
+        unbatched_since=row.unbatched_since,
         lease=row.lease,
         lease_token=row.token,
         holder=Holder(row.lease, row.holder, row.held_for, row.lease_left / 1000) if row.expires_at else None,
@@ -140,7 +140,7 @@ def join_twin(state: State, conn: sa.Connection, job: JobState) -> None:
     jobs = state.table(JOB_STATES)
     rows = conn.execute(jobs.select().where(jobs.c.job == job.name, jobs.c.fingerprint == job.fingerprint)).all()
     if job.fingerprint and rows and all(row.queue != state.queue for row in rows):
-        values = {name: value for name, value in rows[0]._asdict().items() if name != "queue"}
+        values = {column.key: value for column, value in zip(jobs.c, rows[0], strict=True) if column.key != "queue"}
         conn.execute(jobs.update().where(state.ours(jobs, job.name)).values(values))
 
 
@@ -165,7 +165,7 @@ def with_schedule_from(job: JobState, since: datetime, now: datetime) -> JobStat
 
 def store_schedule(state: State, conn: sa.Connection, job: JobState) -> None:
     triggers = {"last_trigger_at": job.last_trigger_at, "first_trigger_at": job.first_trigger_at}
-    schedule = {"schedule": job.schedule_identity, "scheduled_since": job.scheduled_since}
+    schedule = {"schedule_identity": job.schedule_identity, "scheduled_since": job.scheduled_since}
     update_job(state, conn, job, failure=dump_failure(job.failure), **schedule, **triggers, **place_in_line(job))
 
 
@@ -195,7 +195,7 @@ def trigger_followers(state: State, conn: sa.Connection, job: JobState, succeede
     # The time names the run, so it must be later than any before it, whatever the replicas' clocks say.
     last, at = sa.type_coerce(jobs.c.last_trigger_at, sa.BigInteger), to_ms(succeeded_at)
     time = sa.case((last >= at, last + 1), else_=at)
-    followers = jobs.update().where(jobs.c.queue.in_(job.queues), jobs.c.schedule == f"@after {job.name}")
+    followers = jobs.update().where(jobs.c.queue.in_(job.queues), jobs.c.schedule_identity == f"@after {job.name}")
     conn.execute(followers.values(last_trigger_at=time, first_trigger_at=sa.func.coalesce(jobs.c.first_trigger_at, at)))
 
 

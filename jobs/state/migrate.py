@@ -1,12 +1,12 @@
-"""Creating and upgrading our tables. Alembic is imported only when there is something to do: it costs 13 MB."""
+"""Creating and upgrading our tables. A first install is made from `schema.py`, and only an upgrade runs Alembic."""
 
 import io
 import random
-import re
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -28,7 +28,7 @@ from jobs.errors import (
 )
 from jobs.state.daemons import live_daemons
 from jobs.state.leases import live_holders
-from jobs.state.schema import TABLES
+from jobs.state.schema import TABLES, UNUSED_TABLES, VERSION_TABLE
 from jobs.state.tables import State
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _VERSIONS = Path(__file__).with_name("versions")
 REVISIONS = tuple(sorted(path.name[:4] for path in _VERSIONS.glob("*.py")))  # oldest first
-VERSION_TABLE = "recrawl_schema_version"
+_LAST_WITH_NEW_TABLES = "0006"  # Later migrations only convert rows, which needs no further grant.
 REMEDIES = (
     "Either have a DBA apply the output of `recrawl migrate --sql` and the grants that it lists, "
     "or set RECRAWL_STATE_ENABLED=false to run one replica without them."
@@ -76,12 +76,15 @@ def migrate(database: Database, schema: str | None, *, is_confirmed: bool = Fals
         if revision:
             _require_no_older_process(State(database, schema, ""))
         refuse_row_security(State(database, schema, ""))
-        if not is_confirmed:
+        if lacks_tables(revision) and not is_confirmed:
             refuse_to_stop_subscribers(database, schema)
         try:
             with _changing_tables(database, schema) as conn:
-                _forget_overtaken_versions(conn, schema)
-                _upgrade(schema, "head", connection=conn)
+                if revision or _has_tables_of_an_earlier_release(conn, schema):
+                    _forget_overtaken_versions(conn, schema)
+                    _upgrade(schema, "head", connection=conn)
+                else:
+                    _install(database, conn, schema)
             return True
         except DatabaseError as error:
             if isinstance(error, Denied | LoginRefused):
@@ -93,17 +96,43 @@ def migrate(database: Database, schema: str | None, *, is_confirmed: bool = Fals
     return tries > 0
 
 
+def lacks_tables(revision: str | None) -> bool:
+    """Whether a migration from this version creates tables."""
+    return revision is None or revision < _LAST_WITH_NEW_TABLES
+
+
+def create_tables(database: Database, schema: str | None) -> None:
+    """Create those of our tables that are missing."""
+    with _changing_tables(database, schema) as conn:
+        _install(database, conn, schema)
+
+
 def repair(database: Database, schema: str | None) -> bool:
     """Create those of our tables that somebody has dropped. Returns whether there were any."""
     with database.connect() as conn:
-        present = sa.inspect(conn).get_table_names(schema)
-    missing = [table.name for table in TABLES.tables.values() if table.name not in present]
+        missing = TABLES.tables.keys() - sa.inspect(conn).get_table_names(schema)
     if missing:
-        with _changing_tables(database, schema) as conn:
-            for statement in table_definitions(database, schema):
-                if any(f"{name} (" in statement for name in missing):
-                    conn.exec_driver_sql(statement)
+        create_tables(database, schema)
     return bool(missing)
+
+
+def _install(database: Database, conn: sa.Connection, schema: str | None) -> None:
+    """Create the missing tables, and only then stamp them with the newest version: MySQL commits each step."""
+    present = sa.inspect(conn).get_table_names(schema)
+    for name, statement in table_definitions(database, schema).items():
+        if name not in present:
+            conn.exec_driver_sql(statement)
+    if _newest_version(conn, schema) is None:
+        conn.execute(_stamp(schema))
+
+
+def _stamp(schema: str | None) -> sa.Insert:
+    return _version_table(schema).insert().values(version_num=REVISIONS[-1])
+
+
+def _has_tables_of_an_earlier_release(conn: sa.Connection, schema: str | None) -> bool:
+    """Such tables may hold rows, even if the table with their version is gone."""
+    return not set(UNUSED_TABLES).isdisjoint(sa.inspect(conn).get_table_names(schema))
 
 
 def refuse_to_stop_subscribers(database: Database, schema: str | None) -> None:
@@ -158,8 +187,11 @@ def _require_no_older_process(state: State) -> None:
         )
 
 
-def _version_table(schema: str | None) -> sa.TableClause:
-    return sa.table(VERSION_TABLE, sa.column("version_num", sa.Text), schema=schema)
+@cache
+def _version_table(schema: str | None) -> sa.Table:
+    """The table as Alembic makes it."""
+    key = sa.PrimaryKeyConstraint("version_num", name=f"{VERSION_TABLE}_pkc")
+    return sa.Table(VERSION_TABLE, sa.MetaData(), sa.Column("version_num", sa.String(32)), key, schema=schema)
 
 
 def _newest_version(conn: sa.Connection, schema: str | None) -> str | None:
@@ -195,21 +227,33 @@ def refusal(error: DatabaseError) -> StateError:
 
 
 def migration_sql(database: Database, schema: str | None, start: str | None) -> str:
+    """Write out the statements that create the tables which the version `start` lacks, for a DBA."""
     script, dialect = io.StringIO(), database.engine.dialect
-    target = f"{start}:head" if start else "head"
-    _upgrade(schema, target, dialect_name=dialect.name, output_buffer=script, literal_binds=True)
-    return "".join(f"{statement};\n\n" for statement in _use(database, schema)) + script.getvalue()
+    statements = _use(database, schema)
+    if start is None:
+        stamp = _stamp(schema).compile(dialect=dialect, compile_kwargs={"literal_binds": True})
+        statements += [*table_definitions(database, schema).values(), str(stamp)]
+    elif lacks_tables(start):
+        target = f"{start}:{_LAST_WITH_NEW_TABLES}"
+        _upgrade(schema, target, dialect_name=dialect.name, output_buffer=script, literal_binds=True)
+    if start not in (None, REVISIONS[-1]):
+        script.write("-- The rest of the upgrade changes only rows. The new daemon does it when it starts.\n\n")
+    return "".join(f"{statement};\n\n" for statement in statements) + script.getvalue()
 
 
-def table_definitions(database: Database, schema: str | None) -> list[str]:
-    """The statements that create our tables where they are missing, and put nothing in them."""
-    definitions = re.findall(r"CREATE TABLE (?:IF NOT EXISTS )?(.*?);\n", migration_sql(database, schema, None), re.S)
-    return [f"CREATE TABLE IF NOT EXISTS {definition}" for definition in definitions]
+def table_definitions(database: Database, schema: str | None) -> dict[str, str]:
+    """For each of our tables, the statement that creates it if it is missing."""
+    dialect = database.engine.dialect
+    tables = [*State(database, schema, "").metadata.tables.values(), _version_table(schema)]
+    return {
+        table.name: str(sa.schema.CreateTable(table, if_not_exists=True).compile(dialect=dialect)).strip()
+        for table in tables
+    }
 
 
 def _upgrade(schema: str | None, target: str, **options: object) -> None:
     """Run the migrations. Without a `connection` among the options, the statements are only written out."""
-    from alembic import command
+    from alembic import command  # It costs 13 MB, which only an upgrade need pay.
     from alembic.util import CommandError
 
     options |= {"version_table": VERSION_TABLE, "version_table_schema": schema}

@@ -55,7 +55,7 @@ def last_complete_run(state: State, conn: sa.Connection, job: str) -> Run | None
 def has_had_a_run(state: State, conn: sa.Connection, job: str, time: datetime, *, even_if_early: bool) -> bool:
     """A run is early if it was made while the clock was ahead."""
     runs = state.table(RUNS)
-    is_for_that_time = (runs.c.scheduled_at if even_if_early else runs.c.slot) == time
+    is_for_that_time = (runs.c.scheduled_at if even_if_early else runs.c.claimed_time) == time
     return conn.scalar(sa.select(runs.c.id).where(state.ours(runs, job), is_for_that_time).limit(1)) is not None
 
 
@@ -68,7 +68,7 @@ def instances_ahead(state: State, conn: sa.Connection, job: str, limit: datetime
 def mark_early_runs(state: State, conn: sa.Connection, job: str, limit: datetime) -> None:
     """Let the times after `limit` have a run again. Their early runs stay in history."""
     runs = state.table(RUNS)
-    conn.execute(runs.update().where(state.ours(runs, job), runs.c.slot > limit).values(slot=None))
+    conn.execute(runs.update().where(state.ours(runs, job), runs.c.claimed_time > limit).values(claimed_time=None))
 
 
 def last_times(state: State, conn: sa.Connection, job: str, limit: datetime) -> tuple[datetime | None, datetime | None]:
@@ -76,7 +76,7 @@ def last_times(state: State, conn: sa.Connection, job: str, limit: datetime) -> 
     runs = state.table(RUNS)
     ours, succeeded = state.ours(runs, job), (runs.c.status == "success") & runs.c.only_host.is_(None)
     return (
-        conn.scalar(sa.select(sa.func.max(runs.c.slot)).where(ours, runs.c.slot <= limit)),
+        conn.scalar(sa.select(sa.func.max(runs.c.claimed_time)).where(ours, runs.c.claimed_time <= limit)),
         conn.scalar(sa.select(sa.func.max(runs.c.finished_at)).where(ours, succeeded, runs.c.finished_at <= limit)),
     )
 
@@ -87,7 +87,7 @@ def insert_run(state: State, conn: sa.Connection, run: Run, *, is_local: bool = 
         conn,
         state.table(RUNS),
         job=run.job,
-        slot=None if is_local else run.scheduled_at,
+        claimed_time=None if is_local else run.scheduled_at,
         scheduled_at=run.scheduled_at,
         started_at=run.started_at,
         only_host=run.only_host and run.only_host[:300],

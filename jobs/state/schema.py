@@ -1,19 +1,39 @@
-"""Our tables, as queries see them. Each has a column `queue`, and times are milliseconds since the epoch.
+"""Our tables. A first install, a repair and a dry run's tables in memory are all made from this file.
 
-The migrations in `versions/` create them. Those also leave tables that only earlier releases used.
+The migrations in `versions/` lead to the same tables, and a test holds the two equal. So a column keeps the name that
+it was released with. Where that name no longer fits, `key` gives the one that the code uses.
+
+Each table has a column `queue`, with the name of the URL table. Times are milliseconds since the epoch.
 """
 
 from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
 
 from config.times import from_ms, to_ms
 from jobs.db.dialect import SERVER_CODEC, SqlType
 
 TABLES = sa.MetaData()
+VERSION_TABLE = "recrawl_schema_version"  # Alembic's, with one row: the last migration that the tables have had
+# Releases up to 0.4.0 created these too. They are empty once their rows have been migrated.
+UNUSED_TABLES = (
+    "recrawl_attempts",
+    "recrawl_definitions",
+    "recrawl_host_states",
+    "recrawl_hosts",
+    "recrawl_jobs",
+    "recrawl_open_releases",
+    "recrawl_owed_runs",
+    "recrawl_run_details",
+    "recrawl_url_states",
+)
 
 
 class Instant(sa.TypeDecorator[datetime]):
+    """A time that Python sees as a datetime."""
+
     impl = sa.BigInteger
     cache_ok = True
 
@@ -25,9 +45,9 @@ class Instant(sa.TypeDecorator[datetime]):
 
 
 class Text(sa.TypeDecorator[str]):
-    """A character that the database cannot hold is stored as `?`. PostgreSQL holds no NUL."""
+    """Text of up to 64 KB. A character that the database cannot hold is stored as `?`. PostgreSQL holds no NUL."""
 
-    impl = sa.Text
+    impl: type[SqlType] | SqlType = sa.Text
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
@@ -35,115 +55,220 @@ class Text(sa.TypeDecorator[str]):
         return value and value.replace("\0", "?").encode(codec, errors="replace").decode(codec)
 
 
-def _table(name: str, /, **types: type[SqlType]) -> sa.Table:
-    columns = (sa.Column(column, kind, primary_key=column == "id") for column, kind in types.items())
-    return sa.Table(f"recrawl_{name}", TABLES, sa.Column("queue", Text), *columns)
+class ShortText(Text):
+    impl = sa.String
+    cache_ok = True
+
+
+class LongText(Text):
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect: sa.Dialect) -> SqlType:
+        return mysql.LONGTEXT() if dialect.name == "mysql" else sa.Text()
+
+
+def _table(name: str, *items: sa.schema.SchemaItem) -> sa.Table:
+    return sa.Table(
+        name,
+        TABLES,
+        sa.Column("queue", ShortText(191), nullable=False),
+        *items,
+        mysql_engine="InnoDB",
+        mysql_charset="utf8mb4",
+        mysql_collate="utf8mb4_bin",
+    )
+
+
+def _id() -> sa.Column[Any]:
+    return sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), sa.Identity(), primary_key=True)
+
+
+def _number(name: str, *, key: str | None = None) -> sa.Column[int]:
+    return sa.Column(name, sa.BigInteger, key=key, nullable=False, server_default="0")
 
 
 # Jobs and their runs
 
-JOB_STATES = _table(  # `JobState` says what the columns mean.
-    "job_states",
-    job=Text,
-    definition=Text,
-    fingerprint=Text,
-    lease=Text,
-    schedule=Text,
-    scheduled_since=Instant,
-    paused_until=Instant,
-    last_success_at=Instant,
-    succeeded_by_hand_at=Instant,
-    last_trigger_at=Instant,
-    first_trigger_at=Instant,
-    served_until=Instant,
-    waiting_first=Instant,
-    waiting_last=Instant,
-    begun_first=Instant,
-    scheduled_run_id=sa.BigInteger,
-    manual_run_id=sa.BigInteger,
-    whole_since=Instant,
-    lease_extended_to=sa.BigInteger,
-    failure=Text,
-    stall=Text,
-    tries_success=sa.BigInteger,
-    tries_partial=sa.BigInteger,
-    tries_failure=sa.BigInteger,
-    tries_interrupted=sa.BigInteger,
-    rows_affected=sa.BigInteger,
-    last_rows=sa.BigInteger,
+# One row for each job: its definition, its pause, its waiting run and its totals. `JobState` explains the columns.
+JOB_STATES = _table(
+    "recrawl_job_states",
+    sa.Column("job", ShortText(64)),
+    sa.Column("definition", LongText),
+    sa.Column("fingerprint", ShortText(128)),
+    sa.Column("lease", ShortText(191)),
+    sa.Column("schedule", Text, key="schedule_identity"),
+    sa.Column("stall", Text),
+    sa.Column("failure", LongText),
+    sa.Column("scheduled_since", Instant),
+    sa.Column("paused_until", Instant),
+    sa.Column("last_success_at", Instant),
+    sa.Column("last_trigger_at", Instant),
+    sa.Column("first_trigger_at", Instant),
+    sa.Column("served_until", Instant),
+    sa.Column("waiting_first", Instant),
+    sa.Column("waiting_last", Instant),
+    sa.Column("begun_first", Instant),
+    sa.Column("scheduled_run_id", sa.BigInteger),
+    sa.Column("manual_run_id", sa.BigInteger),
+    sa.Column("whole_since", Instant, key="unbatched_since"),
+    sa.Column("succeeded_by_hand_at", Instant),
+    sa.Column("lease_extended_to", sa.BigInteger),
+    sa.Column("last_rows", sa.BigInteger),
+    _number("rows_affected"),
+    _number("tries_success"),
+    _number("tries_partial"),
+    _number("tries_failure"),
+    _number("tries_interrupted"),
+    sa.PrimaryKeyConstraint("queue", "job"),
 )
-# Here `queue` holds the lease's name. `expires_at` is 0 once the lease has been given back.
-LEASES = _table("leases", holder=Text, job=Text, token=sa.BigInteger, expires_at=sa.BigInteger)
+
+# Who may run a job now. Here `queue` holds the lease's name. `expires_at` is 0 once the lease has been given back.
+LEASES = _table(
+    "recrawl_leases",
+    sa.Column("holder", ShortText(300)),
+    sa.Column("job", ShortText(64)),
+    _number("token"),
+    _number("expires_at"),
+    sa.PrimaryKeyConstraint("queue"),
+)
+
+# The history: one row for each run, with its checkpoint and how it ended.
 RUNS = _table(
-    "runs",
-    id=sa.Integer,
-    job=Text,
-    slot=Instant,  # the scheduled time, where it must be unique; a local command runs on every host
-    scheduled_at=Instant,
-    started_at=Instant,
-    finished_at=Instant,
-    duration_seconds=sa.Double,
-    status=Text,  # a `RunState`
-    instance=Text,
-    only_host=Text,
-    tries=sa.Integer,
-    retry_at=sa.BigInteger,  # on the database's clock
-    position=Text,
-    rows_locked=sa.BigInteger,
-    error_code=Text,
-    error_message=Text,
-    rows_affected=sa.BigInteger,
+    "recrawl_runs",
+    _id(),
+    sa.Column("job", ShortText(64), nullable=False),
+    sa.Column("status", ShortText(16), nullable=False),  # a `RunState`
+    # The scheduled time, where that may have only one run. A local command runs on every host.
+    sa.Column("slot", Instant, key="claimed_time"),
+    sa.Column("scheduled_at", Instant),
+    sa.Column("started_at", Instant),
+    sa.Column("finished_at", Instant),
+    sa.Column("duration_seconds", sa.Double),
+    sa.Column("instance", ShortText(300)),
+    sa.Column("only_host", ShortText(300)),
+    sa.Column("position", LongText),
+    _number("tries"),
+    _number("retry_at"),  # on the database's clock
+    _number("rows_affected"),
+    _number("rows_locked"),
+    # These six stay at 0, because `RUN_FACTS` has such counts. An account without ALTER could not drop them.
+    *map(_number, ("urls_unparsed", "cooldowns_expired")),
+    *map(_number, ("held_parked", "held_cooldown", "held_backoff", "held_host_limit")),
+    sa.Column("error_code", ShortText(64)),
+    sa.Column("error_message", Text),
+    sa.UniqueConstraint("queue", "job", "claimed_time", name="recrawl_runs_slot"),
 )
-RUN_FACTS = _table("run_facts", run_id=sa.BigInteger, facts=Text)
-POSTPONED_KEYS = _table("locked_keys", id=sa.Integer, run_id=sa.BigInteger, key_list=Text)
-JOB_DAYS = _table("job_days", job=Text, day=sa.Integer, totals=Text)
+
+# What only some runs have, such as held URLs, steps and output, as the JSON of `RunFacts`.
+RUN_FACTS = _table(
+    "recrawl_run_facts",
+    sa.Column("run_id", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("facts", LongText, nullable=False),
+)
+
+# Lists of keys that a run must come back to, because their rows were locked or refused.
+POSTPONED_KEYS = _table(
+    "recrawl_locked_keys",
+    _id(),
+    sa.Column("run_id", sa.BigInteger, nullable=False),
+    sa.Column("key_list", LongText, nullable=False),
+)
+
+# Each job's daily totals of the runs that have been pruned from the history, as the JSON of `JobDay`.
+JOB_DAYS = _table(
+    "recrawl_job_days",
+    sa.Column("job", ShortText(64)),
+    sa.Column("day", sa.Integer, autoincrement=False),
+    sa.Column("totals", Text, nullable=False),
+    sa.PrimaryKeyConstraint("queue", "job", "day"),
+)
 
 # Daemons
 
+# One row for each daemon that is alive, with its settings. Its times are on the database's clock.
 DAEMONS = _table(
-    "daemons",
-    instance=Text,
-    version=Text,
-    started_at=Instant,
-    seen_at=Instant,
-    alive_until=sa.BigInteger,
-    settings=Text,
-    failing_commands=Text,
+    "recrawl_daemons",
+    sa.Column("instance", ShortText(300)),
+    sa.Column("version", ShortText(64)),
+    sa.Column("started_at", Instant),
+    sa.Column("seen_at", Instant),
+    sa.Column("alive_until", sa.BigInteger),
+    sa.Column("settings", LongText),
+    sa.Column("failing_commands", LongText),
+    sa.PrimaryKeyConstraint("queue", "instance"),
 )
-NOTICES = _table("notices", subject=Text, kind=Text, since=Instant, told_at=Instant, sender=Text, serial=sa.BigInteger)
+
+# The last notification about each subject, so that replicas do not repeat each other.
+NOTICES = _table(
+    "recrawl_notices",
+    sa.Column("subject", ShortText(191)),
+    sa.Column("kind", ShortText(16)),
+    sa.Column("since", Instant),
+    sa.Column("told_at", Instant),
+    sa.Column("sender", ShortText(300)),
+    _number("serial"),
+    sa.PrimaryKeyConstraint("queue", "subject"),
+)
 
 # Released URLs and their hosts
 
+# The failed retries of each URL, until that URL is finished.
 FAILED_URLS = _table(
-    "failed_urls",
-    key_id=sa.BigInteger,
-    key_text=Text,
-    url_crc=sa.BigInteger,  # so that the failures do not pass to another URL that reuses the key
-    failures=sa.BigInteger,
-    attempts=sa.BigInteger,
-    released_at=sa.BigInteger,
-    first_released_at=sa.BigInteger,
+    "recrawl_failed_urls",
+    sa.Column("key_id", sa.BigInteger, autoincrement=False),  # the URL's key if that is an integer, or else a digest
+    sa.Column("key_text", Text),  # the key, if it is no integer
+    _number("url_crc"),  # so that the failures do not pass to another URL that reuses the key
+    _number("failures"),
+    _number("attempts"),
+    _number("released_at"),
+    _number("first_released_at"),
+    sa.PrimaryKeyConstraint("queue", "key_id"),
 )
+
+# Released URLs whose outcome is not known yet, in one row for each batch.
 OPEN_RELEASES = _table(
-    "releases",
-    id=sa.BigInteger,
-    run_id=sa.BigInteger,
-    released_at=sa.BigInteger,
-    key_list=Text,
-    host_list=Text,
-    crc_list=Text,
+    "recrawl_releases",
+    _id(),
+    _number("run_id"),
+    _number("released_at"),
+    sa.Column("key_list", LongText, nullable=False),
+    sa.Column("host_list", LongText, nullable=False),
+    sa.Column("crc_list", LongText, nullable=False),
 )
-HOST_RELEASES = _table("host_releases", id=sa.BigInteger, counts=Text)
-HOSTS = _table(  # `HostState` says what the columns mean.
-    "known_hosts",
-    host_id=sa.BigInteger,
-    host=Text,
-    finished=sa.BigInteger,
-    failed_again=sa.BigInteger,
-    released_at=sa.BigInteger,
-    silent_since=sa.BigInteger,
-    owed_since=sa.BigInteger,
+
+# How much of its cap each host has used since the last reset began, in one row for each batch.
+HOST_RELEASES = _table("recrawl_host_releases", _id(), sa.Column("counts", LongText, nullable=False))
+
+# What became of each host's releases, and since when it has been silent. `HostState` explains the columns.
+HOSTS = _table(
+    "recrawl_known_hosts",
+    sa.Column("host_id", sa.BigInteger, autoincrement=False),  # a digest of the name
+    sa.Column("host", ShortText(253), nullable=False),
+    _number("finished"),
+    _number("failed_again"),
+    _number("released_at"),
+    _number("silent_since"),
+    _number("owed_since", key="missed_slots_since"),
+    sa.PrimaryKeyConstraint("queue", "host_id"),
 )
-PAUSED_HOSTS = _table("paused_hosts", host=Text, paused_until=Instant)
-CRAWLERS = _table("crawlers", pace=Text)
-DAYS = _table("days", day=sa.Integer, totals=Text)
+
+# The hosts that `recrawl pause --host` is holding.
+PAUSED_HOSTS = _table(
+    "recrawl_paused_hosts",
+    sa.Column("host", ShortText(300)),
+    sa.Column("paused_until", Instant, nullable=False, server_default="0"),
+    sa.PrimaryKeyConstraint("queue", "host"),
+)
+
+# What the next reset needs to know of the last one, as the JSON of `LastReset`.
+LAST_RESET = _table(
+    "recrawl_crawlers", sa.Column("pace", Text, key="facts", nullable=False), sa.PrimaryKeyConstraint("queue")
+)
+
+# What became of the released URLs on each day, for the report, as the JSON of `Day`.
+DAYS = _table(
+    "recrawl_days",
+    sa.Column("day", sa.Integer, autoincrement=False),
+    sa.Column("totals", LongText, nullable=False),
+    sa.PrimaryKeyConstraint("queue", "day"),
+)

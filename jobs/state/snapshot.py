@@ -49,7 +49,7 @@ class JobState:
     begun: DueTimes | None = None  # of `scheduled_run`, unless that is over
     scheduled_run: Run | None = None  # the last one, unless it has succeeded
     manual_run: Run | None = None  # likewise
-    whole_since: datetime | None = None  # since when it has been running whole statements
+    unbatched_since: datetime | None = None  # since when it has been running whole statements
 
     lease: str | None = None  # the lease's name
     lease_token: int | None = None

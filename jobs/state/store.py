@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from jobs.db.database import Database
 from jobs.errors import MigrationDue, ReadOnly
-from jobs.state.migrate import REVISIONS, migrate, stored_revision, verify_grants
-from jobs.state.queue_name import QueueName, adopt
+from jobs.state.migrate import REVISIONS, create_tables, migrate, stored_revision, verify_grants
 from jobs.state.tables import State
 
 
@@ -18,14 +17,14 @@ class StateStore:
         *,
         is_enabled: bool,
         find_schema: Callable[[], str | None],
-        find_queue_name: Callable[[], QueueName],
+        find_queue_name: Callable[[], str],
     ) -> None:
         self._database, self.is_enabled = database, is_enabled
         self._find_schema, self._find_queue_name = find_schema, find_queue_name
         self._in_memory: list[Database] = []
         self._opening = threading.Lock()
         self._open: State | None = None
-        self._queue_name: QueueName | None = None
+        self._queue_name: str | None = None
 
     @property
     def schema(self) -> str | None:
@@ -35,7 +34,7 @@ class StateStore:
     def has_one_writer(self) -> bool:
         return self._database.dialect.has_one_writer
 
-    def queue_name(self) -> QueueName:
+    def queue_name(self) -> str:
         """Raises MappingError if the URL table is needed, and is not there."""
         self._queue_name = self._queue_name or self._find_queue_name()
         return self._queue_name
@@ -58,7 +57,7 @@ class StateStore:
         """It changes nothing in the database. Before the first migration, the state is empty."""
         if self._open or not self.is_enabled:
             return self._open or self.for_writing()
-        name, revision = queue_name or self.queue_name().name, stored_revision(self._database, self.schema)
+        name, revision = queue_name or self.queue_name(), stored_revision(self._database, self.schema)
         if revision not in (None, REVISIONS[-1]):
             raise MigrationDue(
                 f"The recrawl_* tables are at version {revision}, and this release needs {REVISIONS[-1]}. "
@@ -67,9 +66,9 @@ class StateStore:
         return State(self._database, self.schema, name) if revision else self.scratch()
 
     def scratch(self) -> State:
-        """The same tables in memory, so that a dry run and STATE_ENABLED=false take the one path too."""
+        """Make the same tables in memory, for a dry run and for RECRAWL_STATE_ENABLED=false."""
         self._in_memory.append(database := Database.in_memory())
-        migrate(database, None)
+        create_tables(database, None)
         return State(database, None, "scratch")
 
     def close(self) -> None:
@@ -78,10 +77,8 @@ class StateStore:
 
     def _migrated(self) -> State:
         self.upgrade()  # What they hold may be needed for the queue's name.
-        state = State(self._database, self.schema, self.queue_name().name)
+        state = State(self._database, self.schema, self.queue_name())
         migrate(self._database, self.schema)
         with suppress(ReadOnly):  # it is the writes that report this
             verify_grants(state)
-            for former in self.queue_name().formers:
-                adopt(state, former)
         return state

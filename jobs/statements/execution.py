@@ -80,7 +80,7 @@ class Execution:
                 finally:
                     self._note_failed_steps()  # once the session is closed, and its locks are gone
                 if self._checkpoint.position.step < len(self._statements):
-                    self._checkpoint.note_whole_since(None)
+                    self._checkpoint.note_unbatched_since(None)
                 continue
             for block in group:
                 report = self._run_in_batches(block)
@@ -125,7 +125,7 @@ class Execution:
     def _run_on_one_session(self, blocks: Sequence[PlannedBlock]) -> None:
         cursor_on(self._ctx, key=None)  # it raises if the first of them has begun in batches
         self._throttle.wait()
-        self._checkpoint.note_whole_since(self._ctx.clock())
+        self._checkpoint.note_unbatched_since(self._ctx.clock())
         with self._database.plain_session(self._ctx.seconds_left, self._ctx.check_in) as session:
             for block in blocks:
                 if block is not blocks[0] and block.recovery is Recovery.RETRY:  # A run stops only where it can go on.

@@ -89,7 +89,7 @@ def test_an_sqlite_file_that_is_replaced_by_its_backup_is_reopened(crawl, tmp_pa
 def test_an_account_and_a_schema_of_one_name_give_one_queue_with_all_that_was_stored(crawl):
     url = crawl.create([-1]).account("SELECT, UPDATE ON urls", f"CREATE ON DATABASE {crawl.name}")
     crawl.settings |= {"database_url": url, "state_schema": f"u{crawl.name}"}
-    old = launcher_of(released.LATEST)
+    old = launcher_of(released.THIRD)
     for command in (("run", "reset"), ("run", "reset"), ("pause", "reset")):
         crawl.cli(*command, launcher=old)
     names = f"SELECT DISTINCT queue FROM u{crawl.name}.recrawl_runs ORDER BY 1"
@@ -112,7 +112,7 @@ def two_servers(kind, first_options, second_options):
 
 @pytest.mark.slow
 def test_a_subscriber_keeps_up_through_an_install_and_an_upgrade():
-    old = launcher_of(released.LATEST)
+    old = launcher_of(released.THIRD)
     with two_servers("postgres", ["--wal-level=logical"], []) as servers, ExitStack() as stack:
         for is_upgrade in (False, True):
             crawl, subscriber = (stack.enter_context(Crawl(server, None)) for server in servers)
@@ -141,7 +141,7 @@ def test_a_subscriber_keeps_up_through_an_install_and_an_upgrade():
 
 @pytest.mark.slow
 def test_a_filtered_mysql_replica_keeps_up_through_an_install_and_an_upgrade():
-    old = launcher_of(released.LATEST)
+    old = launcher_of(released.THIRD)
     filtered = ["--server-id=2", "--replicate-do-db=crawler"]
     with two_servers("mysql", [], filtered) as (source, replica), Crawl(source, None) as crawl:
         source.sql("CREATE DATABASE crawler")

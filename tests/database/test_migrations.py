@@ -2,13 +2,12 @@
 
 import re
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 
 from jobs.state import migrate
-from jobs.state.schema import TABLES
+from jobs.state.schema import TABLES, UNUSED_TABLES
 from tests.conftest import every_database, first_install, on_servers
 from tests.support.servers import wait_for
 
@@ -26,26 +25,25 @@ def test_many_processes_migrate_at_once_beside_the_crawlers_own_alembic(crawl):
     assert [name for name in crawl.tables() if not name.startswith("recrawl_")] == ["alembic_version", "urls"]
 
 
-def test_the_migrations_give_the_tables_that_the_code_uses(crawl):
-    with crawl.create([]).queue() as queue:
-        declared = {table.name: set(table.c.keys()) for table in queue.state.metadata.tables.values()}
-    for name, columns in declared.items():  # An account cannot drop what only older releases used.
-        assert columns <= {column["name"] for column in sa.inspect(crawl.engine).get_columns(name)}
-    assert set(crawl.tables()) - set(declared) == {
-        "urls",
-        migrate.VERSION_TABLE,
-        "recrawl_attempts",
-        "recrawl_hosts",
-        "recrawl_jobs",
-        "recrawl_definitions",
-        "recrawl_owed_runs",
-        "recrawl_url_states",
-        "recrawl_host_states",
-        "recrawl_open_releases",
-        "recrawl_run_details",
-    }
-    files = sorted(Path(migrate.__file__).with_name("versions").glob("*.py"))
-    assert tuple(file.name[:4] for file in files) == migrate.REVISIONS
+def described(crawl):
+    """Each of our tables as the server has it."""
+    inspector, tables = sa.inspect(crawl.engine), {}
+    for name in (name for name in crawl.tables() if name.startswith("recrawl_") and name not in UNUSED_TABLES):
+        columns = [column | {"type": repr(column["type"])} for column in inspector.get_columns(name)]
+        keys = inspector.get_pk_constraint(name), inspector.get_unique_constraints(name), inspector.get_indexes(name)
+        tables[name] = columns, keys, inspector.get_table_options(name) if crawl.family == "mysql" else None
+    return tables
+
+
+def test_a_first_install_has_16_tables_that_equal_the_migrated_ones(crawl):
+    crawl.create([]).cli("migrate")
+    installed = described(crawl)
+    assert len(installed) == len(crawl.tables()) - 1 == 16
+    crawl.sql(*(f"DROP TABLE {name}" for name in installed))
+    with crawl.engine.begin() as conn:
+        migrate._upgrade(None, "head", connection=conn)
+    assert described(crawl) == installed
+    assert set(crawl.tables()) == {"urls", *installed, *UNUSED_TABLES}
 
 
 def test_a_migration_that_was_cut_short_is_finished(crawl):

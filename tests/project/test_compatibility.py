@@ -33,7 +33,6 @@ VARYING_BETWEEN_COPIES = {
     "released_at",
     "median_seconds",
     "p90_seconds",
-    "revived",  # Only a URL whose retry has failed now has anything to forget.
 }
 
 
@@ -235,8 +234,9 @@ def test_what_the_second_release_stored_opens_whole(crawl, tmp_path):
 
 
 @every_database
-def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
+def test_what_the_third_release_stored_opens_whole(crawl, tmp_path):
     """It has a parked URL, a pause, runs that `@after` owes, and an SQL job that was stopped halfway."""
+    old = launcher_of(released.THIRD)
     crawl.create([(PARKED, -1)])
     create_counters(crawl, 20000)
     write_jobs(crawl, tmp_path, RARELY, bump="-- catch-up: on\n-- batches: on\nUPDATE t SET n = n + 1")
@@ -276,8 +276,54 @@ def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
     assert crawl.report("run", "reset")["held"]["parked"] == 1
 
 
+@every_database
+def test_what_the_latest_release_stored_opens_whole(crawl, old, tmp_path):
+    """It has open releases, failures, unfinished new rows, a paused host, and an SQL job that was stopped halfway."""
+    urls = [f"https://{host}.example/{number}" for host in ("down", "up", "slow", "paused") for number in range(20)]
+    crawl.create([*((url, -1) for url in urls), *((f"https://up.example/new/{n}", n % 2) for n in range(10))])
+    create_counters(crawl, 20000)
+    write_jobs(crawl, tmp_path, bump="-- batches: on\nUPDATE t SET n = n + 1")
+    crawl.settings |= {"retry": "auto", "reset_schedule": RARELY}
+    if crawl.server:
+        crawl.settings["database_url"] = crawl.account(*DOCUMENTED_GRANTS[crawl.family], "SELECT, UPDATE ON t")
+    crawl.cli("pause", "--host", "paused.example", launcher=old)
+    crawl.cli("run", "reset", launcher=old)
+    crawl.sql("UPDATE urls SET visited = -1 WHERE visited = 0 AND url LIKE '%down%'")
+    crawl.cli("run", "reset", launcher=old)
+    crawl.sql("UPDATE urls SET visited = 1 WHERE url LIKE '%new%'")
+    slowed = crawl.start("run", "bump", launcher=old, throttle_idle="95%")
+    wait_for(lambda: 1 in counters(crawl), 120)
+    slowed.stop()
+
+    commands = [("history",), ("hosts",), ("run", "reset", "--dry-run")]
+    reports = [crawl.report(*command, launcher=old) for command in commands]
+    assert reports[2]["top_hosts"]["released"]["up.example"] >= 5
+    crawl.cli("migrate")
+    for command, report in zip(commands, reports, strict=True):
+        assert_kept(report, crawl.report(*command), VARYING, path=command[0])
+    crawl.cli("run", "bump")
+    assert counters(crawl) == {2: 20000}
+
+
+@pytest.mark.parametrize("way", [[released.THIRD], [released.THIRD, released.LATEST]], ids=["at once", "in two steps"])
+def test_an_open_release_of_the_third_release_counts_as_one_attempt(crawl, way):
+    crawl.sql("CREATE TABLE urls (url VARCHAR(99) PRIMARY KEY, visited INT)")
+    crawl.insert("urls", "url visited", [(f"https://a.example/{number}", -1) for number in range(3)])
+    crawl.settings["retry_max_attempts"] = 5
+    for release in way:
+        crawl.cli("run", "reset", launcher=launcher_of(release))
+        crawl.sql("UPDATE urls SET visited = 1 WHERE url LIKE '%0'")
+    crawl.cli("migrate")
+    crawl.sql(
+        "UPDATE recrawl_schema_version SET version_num = '0006'", "UPDATE urls SET visited = -1 WHERE visited = 0"
+    )
+    crawl.cli("migrate")  # The migration is safe to repeat.
+    assert [row["attempts"] for row in crawl.report("urls")["urls"]] == [1, 1]
+
+
 @only("sqlite")
-def test_a_position_that_the_second_release_left_among_newer_tables_opens(crawl, old, tmp_path):
+def test_a_position_that_the_second_release_left_among_newer_tables_opens(crawl, tmp_path):
+    old = launcher_of(released.THIRD)
     create_counters(crawl, 20000)
     write_jobs(crawl, tmp_path, bump="UPDATE t SET n = n + 1")
     slowed = crawl.start("run", "bump", launcher=old, throttle_idle="95%")
@@ -343,6 +389,7 @@ SETTINGS = {
     "throttle_max_threads": 500,
     "throttle_max_lag": "3s",
     "crontab_timeout": "5m",
+    "stop_timeout": "4s",
     "metrics_address": "127.0.0.1:0",
     "metrics_count_interval": "1s",
     "log_level": "debug",
@@ -421,7 +468,7 @@ def copies(tmp_path, old):
 
 
 def test_every_command_and_flag_is_still_there(interface):
-    assert len(interface["commands"]) == 23
+    assert len(interface["commands"]) == 24
     for path, flags in interface["commands"]:
         process = Process(*path, "-h").wait()
         assert process.code == 0 and set(flags) <= set(re.findall(r"--?[a-z-]+", process.out)), path
@@ -429,11 +476,9 @@ def test_every_command_and_flag_is_still_there(interface):
 
 
 def test_the_same_commands_give_the_same_json_and_exit_status(copies):
-    """Without probing, whose rules have changed."""
+    """Without probing, whose slots depend on the second in which a command runs."""
     for code, command in SESSION:
         was, now = (crawl.report(*command.split(), code=code, retry_probe=None) for crawl in copies)
-        if command.startswith("report"):  # as the changelog says
-            was["hosts"] = [host for host in was["hosts"] if host["skipped"]]
         assert_kept(was, now, VARYING | VARYING_BETWEEN_COPIES, command)
     for query in ("SELECT * FROM pages ORDER BY id", "SELECT site, since IS NULL, active FROM limits ORDER BY site"):
         assert copies[0].sql(query) == copies[1].sql(query)

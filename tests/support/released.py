@@ -40,10 +40,11 @@ class Release(NamedTuple):
         return _output(*_python(_installed(self)), "-c", code)
 
 
-FIRST, SECOND, LATEST = RELEASES = (
+FIRST, SECOND, THIRD, LATEST = RELEASES = (
     Release("0.1.0", "409cbd5", "0001", ("tqdm",)),
     Release("0.2.0", "2949c7a", "0004"),
     Release("0.3.0", "9baa8b2", "0005"),
+    Release("0.4.0", "a93b833", "0006"),
 )
 
 

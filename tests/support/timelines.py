@@ -256,7 +256,7 @@ class Daemons:
     def _end(self, run, now, state):
         name = run.line.name
         run.state, run.ended = state, now if run.next_try is None else run.ended
-        job = replace(self._jobs[name], holder=None, whole_since=None)
+        job = replace(self._jobs[name], holder=None, unbatched_since=None)
         if state == "partial":
             run.next_try, run.work_left = now + run.line.retry_wait, 1
         if state in ("interrupted", "partial"):
@@ -314,7 +314,7 @@ class Daemons:
             run.last_try, run.ended = now, None
         job = replace(job, scheduled_run=replace(job.scheduled_run, state="running", error=None))
         holder = Holder(job.name, f"replica {replica}", job.name, 30)
-        self._jobs[job.name] = replace(job, holder=holder, whole_since=None if line.is_batched else at(now))
+        self._jobs[job.name] = replace(job, holder=holder, unbatched_since=None if line.is_batched else at(now))
         if job.name in self.timeline.broken and within([self.timeline.broken[job.name]], run.time):
             self._end(run, now, "failure")
         elif not line.takes:

@@ -11,6 +11,7 @@ from jobs.run.settings_drift import CONFLICT_REMEDY, conflicts, find_conflict
 from jobs.state.migrate import (
     REMEDIES,
     REVISIONS,
+    lacks_tables,
     refuse_row_security,
     refuse_to_stop_subscribers,
     stored_revision,
@@ -42,10 +43,11 @@ def state_findings(assembly: Assembly) -> Iterator[Finding]:
         yield Finding("ok", "state", f"The recrawl_* tables are at version {REVISIONS[-1]}.")
     else:
         refuse_row_security(State(assembly.database, assembly.store.schema, ""))
-        refuse_to_stop_subscribers(assembly.database, assembly.store.schema)
-        with assembly.database.connect() as conn:
-            if not assembly.database.dialect.can_create_tables(conn, assembly.store.schema):
-                raise StateError(f"This account may not create or use the recrawl_* tables. {REMEDIES}")
+        if lacks_tables(revision):
+            refuse_to_stop_subscribers(assembly.database, assembly.store.schema)
+            with assembly.database.connect() as conn:
+                if not assembly.database.dialect.can_create_tables(conn, assembly.store.schema):
+                    raise StateError(f"This account may not create or use the recrawl_* tables. {REMEDIES}")
         if revision:
             due = f"The recrawl_* tables are at version {revision}, so a migration to {REVISIONS[-1]} is due."
             yield Finding(

@@ -107,9 +107,9 @@ class Bookkeeper:
         for names in chunks(list(since)):
             stored = self.hosts.read(names)
             changed = {
-                name: host._replace(owed_since=since[name])
+                name: host._replace(missed_slots_since=since[name])
                 for name, host in stored.items()
-                if host.owed_since != since[name]
+                if host.missed_slots_since != since[name]
             }
             self.write(partial(self.hosts.write, hosts=changed))
         if self._scope is None:

@@ -50,6 +50,7 @@ def digest(text: str) -> int:
 def upsert(state: State, conn: sa.Connection, table: sa.Table, names: Sequence[str], rows: Sequence[Row]) -> None:
     """Insert or replace rows of integers and text. The first of the columns is their id."""
     dialect, target = state.database.dialect, conn.dialect.identifier_preparer.format_table(table)
+    names = [table.c[name].name for name in names]
     for some in chunks(rows):
         source = dialect.rows_as_sql(conn, state.queue, list(zip(*some, strict=True)))
         clause = dialect.on_duplicate(("queue", names[0]), names[1:])

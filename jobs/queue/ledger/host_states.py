@@ -47,7 +47,7 @@ class HostStates:
         """The hosts that have had no release since that time and are owed none, in pages."""
         c = self._table.c
         return id_pages(
-            self._state, c.host_id, self._ours & (c.released_at < since) & (c.owed_since == 0), ROWS_AT_ONCE
+            self._state, c.host_id, self._ours & (c.released_at < since) & (c.missed_slots_since == 0), ROWS_AT_ONCE
         )
 
     def forget(self, conn: sa.Connection, ids: Sequence[int]) -> None:

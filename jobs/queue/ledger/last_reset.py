@@ -8,7 +8,7 @@ from typing import Annotated
 import sqlalchemy as sa
 from pydantic import BeforeValidator, PlainSerializer, TypeAdapter
 
-from jobs.state.schema import CRAWLERS
+from jobs.state.schema import LAST_RESET
 from jobs.state.tables import State
 
 
@@ -38,13 +38,13 @@ _JSON = TypeAdapter(LastReset)
 
 
 def read_last_reset(state: State) -> LastReset:
-    table = state.table(CRAWLERS)
+    table = state.table(LAST_RESET)
     with state.database.connect() as conn:
-        return _JSON.validate_json(conn.scalar(sa.select(table.c.pace).where(state.ours(table))) or "{}")
+        return _JSON.validate_json(conn.scalar(sa.select(table.c.facts).where(state.ours(table))) or "{}")
 
 
 def write_last_reset(state: State, conn: sa.Connection, last: LastReset) -> None:
     """The queue's lease keeps other writers out."""
-    table, text = state.table(CRAWLERS), _JSON.dump_json(last).decode()
-    if not conn.execute(table.update().where(state.ours(table)).values(pace=text)).rowcount:
-        state.insert(conn, table, pace=text)
+    table, text = state.table(LAST_RESET), _JSON.dump_json(last).decode()
+    if not conn.execute(table.update().where(state.ours(table)).values(facts=text)).rowcount:
+        state.insert(conn, table, facts=text)

@@ -25,7 +25,7 @@ class Release(NamedTuple):
     released_at: int
     keys: Sequence[Key] = ()
     hosts: Sequence[str] = ()  # for each key; empty text if the URL has no readable host
-    crcs: Sequence[int] = ()  # 0 in a release of 0.3.0, which counted each as a failure beforehand
+    crcs: Sequence[int] = ()  # the checksum of each URL
 
     def only(self, places: Sequence[int]) -> "Release":
         return self._replace(
@@ -48,7 +48,7 @@ def read_releases(state: State) -> Iterator[tuple[int, Release]]:
             rows = conn.execute(table.select().where(table.c.id.in_(ids)).order_by(table.c.id)).all()
         for row in rows:
             keys, hosts, crcs = load_keys(row.key_list), json.loads(row.host_list), json.loads(row.crc_list)
-            yield row.id, Release(row.run_id, row.released_at, keys, hosts, crcs or [0] * len(keys))
+            yield row.id, Release(row.run_id, row.released_at, keys, hosts, crcs)
 
 
 def shorten_releases(state: State, conn: sa.Connection, still_open: dict[int, Release]) -> None:

@@ -125,10 +125,8 @@ class Observer:
                     news.pending += 1
                     observation.oldest_pending = observation.oldest_pending or released_at
             elif key in states.skipped or key in states.gone:
-                if before is None or crc not in (0, before.crc):
+                if before is None or crc != before.crc:
                     before = Stored(crc, NO_PAST, released_at)
-                elif not crc:
-                    before = before._replace(past=before.past.without_the_last)
                 (observation.add_failed if key in states.skipped else gone.append)(Ended(key, host, header, before))
             else:
                 observation.add_finished(key, host, header, before)

@@ -22,10 +22,6 @@ class Past(NamedTuple):
     attempts: int = 0  # those of them that count towards parking
     released_at: int = 0  # of the last
 
-    @property
-    def without_the_last(self) -> "Past":
-        return Past(max(0, self.failures - 1), max(0, self.attempts - 1), self.released_at)
-
 
 NO_PAST = Past()
 

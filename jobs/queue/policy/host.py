@@ -36,7 +36,7 @@ class HostState(NamedTuple):
     failed_again: int = 0
     released_at: int = 0  # the latest release that a run has looked at
     silent_since: int = 0  # its first failed release since any of its rows finished
-    owed_since: int = 0  # from when on a cooldown or a cap has kept URLs from their slots
+    missed_slots_since: int = 0  # from when on a cooldown or a cap has kept URLs from their slots
 
     @property
     def up_or_down(self) -> UpOrDown:
@@ -44,7 +44,7 @@ class HostState(NamedTuple):
 
     def trusted(self, now: int) -> "HostState":
         """If one of its times lies in the future, only the counts are kept."""
-        is_from_the_future = max(self.released_at, self.owed_since) > now + CLOCK_SKEW
+        is_from_the_future = max(self.released_at, self.missed_slots_since) > now + CLOCK_SKEW
         return HostState(self.finished, self.failed_again) if is_from_the_future else self
 
     def after(self, news: HostNews) -> "HostState":
@@ -53,7 +53,7 @@ class HostState(NamedTuple):
             self.failed_again + news.failed,
             max(self.released_at, news.released_at),
             0 if news.finished or news.first_fetches else self.silent_since or news.first_failed,
-            self.owed_since,
+            self.missed_slots_since,
         )
 
 
@@ -76,7 +76,9 @@ def allowance(
     silence = max(0, now - host.silent_since) if host.silent_since else 0
     doublings = min((1 + silence // _FIRST_STRETCH).bit_length() - 1, _MOST_DOUBLINGS)
     gets_a_probe = not has_pending and now >= next_probe(probing, host)
-    return Allowance(successes or int(gets_a_probe), DAY << doublings, min(host.owed_since or now, last_reset or now))
+    return Allowance(
+        successes or int(gets_a_probe), DAY << doublings, min(host.missed_slots_since or now, last_reset or now)
+    )
 
 
 def next_probe(probing: Probing, host: HostState) -> int:
