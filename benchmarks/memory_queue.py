@@ -71,7 +71,7 @@ class MemoryQueue:
             self.mark(key, PENDING)
             self._open_releases[key] = now
 
-        for name, since in (dict.fromkeys(judge.were_owed, 0) | judge.owed()).items():
+        for name, since in (dict.fromkeys(judge.had_missed_slots, 0) | judge.missed_slots()).items():
             self.hosts[name] = self.hosts.get(name, UNKNOWN_HOST)._replace(missed_slots_since=since)
         self._last_reset = now
         return released

@@ -11,13 +11,11 @@ from config.retry_rules import Rules
 from config.secrets import mask_logins, masker
 from config.settings import Settings
 from config.times import utc_now
-from jobs.db.catalogue import Catalogue, read_catalogue
 from jobs.db.database import LOCK_PATIENCE, Database
-from jobs.db.footprint import Footprint, Tracer
 from jobs.db.liveness import Liveness
 from jobs.db.table import find_table, split_name
 from jobs.errors import Denied, MappingError, NoSuchTable
-from jobs.queue.releaser import Releaser
+from jobs.queue.crawl_queue import CrawlQueue
 from jobs.queue.tables.cooldowns import CooldownTable
 from jobs.queue.tables.urls import UrlTable
 from jobs.run.listener import Listener
@@ -61,15 +59,10 @@ class Assembly:
             find_queue_name=self._queue_name,
         )
 
-    def releaser(self, rules: Rules) -> Releaser:
-        """The rules may be read again while a daemon runs, so each list of jobs gets a releaser of its own."""
-        return Releaser(
-            self.settings,
-            rules=rules,
-            open_urls=self.urls,
-            open_cooldowns=self.cooldowns if self.settings.cooldown_enabled else None,
-            store=self.store,
-            throttles=self.throttles,
+    def queue(self, rules: Rules | None = None) -> CrawlQueue:
+        """The rules may be read again while a daemon runs, so each list of jobs gets a `CrawlQueue` of its own."""
+        return CrawlQueue(
+            self.settings, rules or Rules(), database=self.database, store=self.store, throttles=self.throttles
         )
 
     def check_database_kind(self) -> None:
@@ -93,39 +86,16 @@ class Assembly:
         except MappingError:
             return self.store.for_reading(split_name(self.settings.urls_table, None)[1])
 
-    def urls(self, needs_errors: bool = False) -> UrlTable:
-        """Reflected anew each time, so that a daemon follows changes to the table."""
-        return UrlTable(
-            self.database, self.settings, needs_urls=self.settings.tracks_retries, needs_errors=needs_errors
-        )
+    def urls(self) -> UrlTable:
+        return self.queue().open_urls()
 
     def cooldowns(self) -> CooldownTable:
-        if not self.settings.cooldown_enabled:
-            raise SettingsError("RECRAWL_COOLDOWN_ENABLED: cooldowns are off. Set it to true to use them.")
-        return CooldownTable(self.database, self.settings)
-
-    def reset_footprint(self) -> Footprint:
-        settings, tracer = self.settings, self._tracer()
-        footprint = tracer.of_tables([_bare_name(settings.urls_table)], {"update"})
-        if settings.cooldown_enabled:
-            footprint |= tracer.of_tables([_bare_name(settings.cooldown_table)])
-        fragments = (settings.urls_where, settings.urls_set, settings.urls_url_sql)
-        return footprint | tracer.of_text(" ".join(filter(None, fragments))) | Footprint(changes_rows=True)
-
-    def cooldown_footprint(self) -> Footprint:
-        footprint = self._tracer().of_tables([_bare_name(self.settings.cooldown_table)], {"update", "delete"})
-        footprint |= Footprint(changes_rows=True)
-        return footprint | self.reset_footprint() if self.settings.cooldown_requeue else footprint
+        return self.queue().open_cooldowns()
 
     def runner(self, listener: Listener, stop: Stop, clock: Callable[[], datetime] = utc_now) -> Runner:
         return Runner(
             self.database, self.store, self.settings, liveness=self.liveness, listener=listener, stop=stop, clock=clock
         )
-
-    def _tracer(self) -> Tracer:
-        """What a trigger or a view leads to matters only to SQL jobs, so without any it is not looked up."""
-        schemas = [(split_name(self.settings.urls_table, None)[0] or "").casefold()]
-        return Tracer(read_catalogue(self.database, schemas) if self.settings.sql_jobs else Catalogue())
 
     def _state_schema(self) -> str | None:
         return self.settings.state_schema or split_name(self.settings.urls_table, self.database.url.schema)[0]
@@ -155,7 +125,3 @@ class Assembly:
         with suppress(NoSuchTable, Denied), self.database.connect() as conn:
             return any(job.scheduled_since for job in read_snapshot(state, conn).ours.values())
         return False
-
-
-def _bare_name(table: str) -> str:
-    return split_name(table, None)[1].casefold()

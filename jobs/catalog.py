@@ -18,14 +18,10 @@ BUILT_IN_NAMES = (ResetJob.name, CooldownJob.name, ReportJob.name)  # which no c
 
 def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
     """Make the jobs, in the order in which they run when they are due at once. It needs no database."""
-    settings, releaser = config.settings, assembly.releaser(config.retry_rules)
-    jobs: list[Job] = [
-        ResetJob(settings.reset_schedule, releaser, assembly.reset_footprint, is_in_use=settings.has_queue_jobs)
-    ]
+    settings, queue = config.settings, assembly.queue(config.retry_rules)
+    jobs: list[Job] = [ResetJob(queue)]
     if settings.cooldown_enabled:
-        jobs.append(
-            CooldownJob(settings, assembly.cooldowns, releaser, assembly.throttles, assembly.cooldown_footprint)
-        )
+        jobs.append(CooldownJob(queue))
     if not settings.report_schedule.is_off:
         jobs.append(ReportJob(assembly, config.retry_rules))
     if config.sql_jobs:
@@ -33,7 +29,7 @@ def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
 
         mask = partial(masker, settings, {})
         jobs += [
-            SqlJob(script, settings.sql_jobs, assembly.database, assembly.throttles, releaser.held_urls_in, mask)
+            SqlJob(script, settings.sql_jobs, assembly.database, assembly.throttles, queue.held_urls_in, mask)
             for script in config.sql_jobs
         ]
     return jobs + [CommandJob(command, settings) for command in config.crontab.commands]

@@ -9,8 +9,10 @@ from config.retry_rules import Rules
 from config.times import EPOCH, from_ms, to_ms
 from jobs.assembly import Assembly
 from jobs.db.key import Key
+from jobs.queue.ledger.ledger import Ledger, Noted
 from jobs.queue.policy.decision import Past, Reason, RetryLimits, backoff_end, next_slot
 from jobs.queue.policy.host import UNKNOWN_HOST, HostState, next_probe
+from jobs.queue.reset import Request, choose_urls
 from jobs.queue.survey import JudgedPage
 from jobs.queue.tables.cooldown_time import FOR_EVER
 from jobs.queue.tables.hosts import Host
@@ -36,12 +38,18 @@ class Forecast:
 
     def __init__(self, assembly: Assembly, rules: Rules, now: datetime, hosts: Sequence[Host] = ()) -> None:
         """`hosts` limits it to those. A host's URLs share its turns whatever their ports, so ports are ignored."""
-        self.assembly, self.now, self.releaser = assembly, now, assembly.releaser(rules)
-        self.policy, self.urls = self.releaser.policy, self.releaser.verified_urls(with_errors=True)
+        self.assembly, self.now, self.queue = assembly, now, assembly.queue(rules)
+        self.policy, self.urls = self.queue.policy, self.queue.verified_urls(with_errors=True)
         self.urls.reader()
-        self.releaser.verify_cooldowns()
-        scope = self.releaser.host_list(Host(host.name) for host in hosts) if hosts else None
-        self.survey = self.releaser.preview(self.urls, now, scope)
+        self.queue.verify_cooldowns()
+        scope = self.queue.host_list(Host(host.name) for host in hosts) if hosts else None
+        holds, ledger = self.queue.host_holds(lambda: now), None
+        if assembly.settings.tracks_retries:
+            store = assembly.store
+            ledger = Ledger(self.urls, self.policy, store.for_reading(), to_ms(now), scope, scratch=store.scratch())
+        noted = ledger.note_outcomes(holds.paused) if ledger else Noted()
+        request = Request(now=now, hosts=scope, is_preview=True)
+        self.survey = choose_urls(self.queue, self.urls, request, holds, ledger, noted)
         self._first_run = lru_cache(maxsize=32_768)(self._first_run_from)
 
     def judged_urls(self, page: JudgedPage) -> Iterator[JudgedUrl]:
@@ -51,12 +59,12 @@ class Forecast:
         )
 
     def host_states(self, names: Collection[str]) -> dict[str, HostState]:
-        books = self.survey.books
-        return books.hosts.read(names) if books else dict.fromkeys(names, UNKNOWN_HOST)
+        ledger = self.survey.ledger
+        return ledger.hosts.read(names) if ledger else dict.fromkeys(names, UNKNOWN_HOST)
 
     def pending(self, name: str) -> int:
         """How many of the host's released URLs the crawler has yet to fetch."""
-        return self.survey.books.pending[name] if self.survey.books else 0
+        return self.survey.noted.pending[name]
 
     def limits(self, url: JudgedUrl) -> RetryLimits:
         return self.policy.limits_for(url.name, url.error)

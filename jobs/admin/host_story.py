@@ -53,7 +53,7 @@ def host_story(forecast: Forecast, name: str) -> HostStory:
             errors[kind_of(url.error)] += 1
             rules.update(forecast.limits(url).rules)
     host = forecast.host_states({name})[name]
-    days, outages = _past(forecast, name) if forecast.survey.books else ([], [])
+    days, outages = _past(forecast, name) if forecast.survey.ledger else ([], [])
     shown_errors = errors.most_common(_ERRORS_SHOWN) if forecast.assembly.settings.has_errors else []
     return HostStory(
         host=name,

@@ -79,7 +79,7 @@ def hosts(forecast: Forecast, *, limit: int | None = None) -> Iterator[HostRow]:
 
 def skipped_urls(forecast: Forecast, *, reason: Reason | None = None, hosts: Sequence[Host] = ()) -> Iterator[UrlRow]:
     """List skipped URLs in key order. `hosts` cover what they cover in `run reset --host`."""
-    scope = forecast.releaser.host_list(hosts)
+    scope = forecast.queue.host_list(hosts)
     for page in forecast.survey.all_pages():
         wanted = {
             url.key: url
@@ -109,4 +109,4 @@ def _partial_counts(forecast: Forecast) -> Iterator[tuple[str, int, int, str | N
         names = page.rows.names
         held, errors = Counter(compress(names, page.reasons)), dict(zip(names, page.rows.errors, strict=True))
         yield from ((name, count, held[name], errors[name]) for name, count in Counter(names).items())
-    yield from ((name, 0, 0, None) for name, _ in (survey.books.known_hosts() if survey.books else ()))
+    yield from ((name, 0, 0, None) for name, _ in (survey.ledger.known_hosts() if survey.ledger else ()))

@@ -106,7 +106,7 @@ class Explanation:
 
 def explain(assembly: Assembly, rules: Rules, url: str, now: datetime) -> list[Explanation]:
     """One for each row that has this URL."""
-    rows = _rows_with(assembly.releaser(rules).verified_urls(with_errors=True), [url])
+    rows = _rows_with(assembly.queue(rules).verified_urls(with_errors=True), [url])
     forecast = Forecast(assembly, rules, now, [] if None in rows.hosts else [host for host in rows.hosts if host])
     wanted = set(rows.keys)
     found = {each.key: each for each in forecast.judged_urls(JudgedPage(rows, [None] * len(rows.keys)))}

@@ -1,19 +1,19 @@
 """The cooldown job: it removes the cooldowns that have ended, and may first release their hosts' URLs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from functools import partial
 
 import sqlalchemy as sa
 import structlog
 
-from config.settings import CooldownSettings
 from config.wording import counted
 from jobs.db.database import retry_on_lock
 from jobs.db.footprint import Footprint
 from jobs.db.key import load_keys
 from jobs.position import START
-from jobs.queue.releaser import Releaser, release_summary
+from jobs.queue.crawl_queue import CrawlQueue
+from jobs.queue.reset import Request, release_summary, reset
 from jobs.queue.tables.cooldowns import CooldownTable, Entry
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import UrlTable
@@ -22,7 +22,7 @@ from jobs.run.context import RunContext
 from jobs.run.job import Job
 from jobs.state.checkpoint import Progress
 from jobs.state.schema import RUNS
-from jobs.sweep.throttle import Throttle, Throttles
+from jobs.sweep.throttle import Throttle
 
 log = structlog.get_logger()
 
@@ -35,23 +35,15 @@ class CooldownJob(Job):
     is_built_in = True
     has_own_lease = False
 
-    def __init__(
-        self,
-        settings: CooldownSettings,
-        open_cooldowns: Callable[[], CooldownTable],
-        releaser: Releaser,
-        throttles: Throttles,
-        trace: Callable[[], Footprint],
-    ) -> None:
-        self.schedule, self._requeues = settings.cooldown_schedule, settings.cooldown_requeue
-        self._open_cooldowns, self._releaser, self._throttles = open_cooldowns, releaser, throttles
-        self._trace = trace
+    def __init__(self, queue: CrawlQueue) -> None:
+        self._queue = queue
+        self.schedule, self._requeues = queue.settings.cooldown_schedule, queue.settings.cooldown_requeue
 
     def footprint(self) -> Footprint:
-        return self._trace()
+        return self._queue.cooldown_footprint()
 
     def preflight(self) -> None:
-        cooldowns = self._open_cooldowns()
+        cooldowns = self._queue.open_cooldowns()
         cooldowns.verify()
         cooldowns.verify_requeue()
         for warning in cooldowns.warnings():
@@ -59,28 +51,29 @@ class CooldownJob(Job):
 
     def findings(self, now: datetime) -> Iterator[Finding]:
         if self._requeues:
-            yield _requeue_finding(self._releaser.open_urls())
+            yield _requeue_finding(self._queue.open_urls())
 
     def run(self, ctx: RunContext) -> Report:
-        """The URLs go first, so that a crash in between loses none."""
-        cooldowns, report = self._open_cooldowns(), Report()
+        """Release the URLs first, and only then remove the cooldowns, so that a crash in between loses none."""
+        cooldowns, report = self._queue.open_cooldowns(), Report()
         # A resumed sweep has passed over the hosts that expired since the run began, so they are left to the next run.
         expired = cooldowns.expired(ctx.checkpoint.run.started_at)
         if self._requeues:
             cooldowns.verify_requeue()
             cooling = cooldowns.active(ctx.clock())
             ended = ((entry.host, entry.end) for entry in expired if entry.host and entry.host not in cooling)
-            if (scope := HostList(ended, subdomains=cooldowns.subdomains)) or ctx.checkpoint.postponed:
+            scope = HostList(ended, subdomains=cooldowns.subdomains)
+            if scope or ctx.checkpoint.postponed:
                 if _is_resting(ctx):
                     return report  # The cooldowns stay, and one later requeue serves them all.
                 # A status that matches nothing would expire the cooldowns and release no URL.
-                urls = self._releaser.verified_urls()
-                report = self._releaser.release(ctx, urls, scope, is_requeue=True)
+                urls = self._queue.verified_urls()
+                report = reset(ctx, self._queue, urls, Request.of(ctx, scope, is_requeue=True))
                 if report.rows_locked:
                     expired = _with_no_url_waiting(ctx, urls, expired, subdomains=cooldowns.subdomains)
         if expired and cooldowns.hazard:
             log.warning("no usable key", job=ctx.job, detail=cooldowns.hazard)
-        throttle = Throttle(ctx, self._throttles)
+        throttle = Throttle(ctx, self._queue.throttles)
         for start in range(0, len(expired), _EXPIRY_BATCH):
             throttle.wait()
             retry_on_lock(partial(_expire, ctx, cooldowns, expired[start : start + _EXPIRY_BATCH]))

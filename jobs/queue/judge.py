@@ -16,10 +16,10 @@ class Judge:
     """Whose turn it is on a host is known only once all pages have been seen. So `free_the_winners` follows."""
 
     def __init__(self, policy: Policy, now: int, used_of_caps: Counter[str] | None = None) -> None:
-        self.policy, self.now, self.turns, self._used = policy, now, Turns(), used_of_caps or Counter()
+        self.policy, self.now, self._turns, self._used = policy, now, Turns(), used_of_caps or Counter()
         self._usual: Allowance | None = None
         self._allowances: dict[str, Allowance | None] = {"": None}  # No host rule holds a URL without a host.
-        self.were_owed: set[str] = set()  # the hosts whose slots were owed before this run
+        self.had_missed_slots: set[str] = set()  # the hosts that had some before this run
         self._cooling_in_a_slot: set[str] = set()
         self._judged = 0  # URLs
 
@@ -49,7 +49,7 @@ class Judge:
             if host.silent_since or host.missed_slots_since or name in self._allowances:
                 self._allowances[name] = work_out(name, host)
             if host.missed_slots_since:
-                self.were_owed.add(name)
+                self.had_missed_slots.add(name)
 
     def allowance_of(self, name: str) -> Allowance | None:
         return self._allowances.get(name, self._usual)
@@ -80,18 +80,18 @@ class Judge:
                 reasons[place] = "host_limit"
             rank = (past.failures, past.released_at, draw(page.url_crcs[place], past.failures))
             entries.append(Contender(self._judged + place, name, turns, room, cap_rule, *rank))
-        self.turns.enter(entries)
+        self._turns.enter(entries)
         self._judged += len(reasons)
         return reasons
 
     def free_the_winners(self, reasons: list[Reason | None], first: int) -> None:
         """Take the holds off a page's URLs that have won a turn. `first` is how many URLs came before the page."""
-        for number in self.turns.winners(range(first, first + len(reasons))):
+        for number in self._turns.winners(range(first, first + len(reasons))):
             reasons[number - first] = None
 
-    def owed(self) -> dict[str, int]:
-        """Since when each host is owed the slots that a cooldown or a cap has kept its URLs from."""
-        names = self._cooling_in_a_slot.union(self.turns.hosts_at_their_caps())
+    def missed_slots(self) -> dict[str, int]:
+        """Find the hosts whose URLs a cooldown or a cap has kept from their slots, each with the time of the first."""
+        names = self._cooling_in_a_slot.union(self._turns.hosts_at_their_caps())
         return {name: found.slots_since for name in names if (found := self.allowance_of(name))}
 
     def _hold(self, page: UrlPage, reasons: list[Reason | None], hosts: HostList, hold: Reason) -> None:

@@ -1,7 +1,7 @@
 """Cutting judged URLs into batches for the sweep, and remembering each release along with its batch."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,10 +10,11 @@ from itertools import compress
 import sqlalchemy as sa
 
 from jobs.db.key import Key
+from jobs.queue.crawl_queue import HostHolds
 from jobs.queue.ledger.host_releases import add_host_releases, cap_group
 from jobs.queue.ledger.open_releases import Release, add_release
 from jobs.queue.policy.decision import Reason
-from jobs.queue.survey import HostHolds, JudgedPage, Survey
+from jobs.queue.survey import JudgedPage, Survey
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.result import Counts
@@ -100,7 +101,7 @@ class RetrySelection:
             examined=draft.examined,
             last=draft.last,
             counts=Counts(held=held, urls_unparsed=draft.unparsed),
-            remember=partial(self._remember, urls, uses_caps) if self._survey.books and urls.keys else None,
+            remember=partial(self._remember, urls, uses_caps) if self._survey.ledger and urls.keys else None,
         )
 
     def _remember(self, urls: UrlPage, uses_caps: bool, conn: sa.Connection, keys: Sequence[Key]) -> None:
@@ -116,10 +117,10 @@ class RetrySelection:
 
 
 class UntilAHostIsPaused:
-    """Chooses every skipped URL without reading any. Once a host is paused, another selection takes over."""
+    """Chooses every skipped URL without reading any. Once a host is paused, the selection `then` takes over."""
 
-    def __init__(self, every_row: Selection, holds: HostHolds, by_host: Callable[[], Selection]) -> None:
-        self._every_row, self._holds, self._by_host = every_row, holds, by_host
+    def __init__(self, every_row: Selection, holds: HostHolds, *, then: Selection) -> None:
+        self._every_row, self._holds, self._then = every_row, holds, then
 
     def batches(self, after: Key | None, upto: Key, pace: Pace) -> Batches:
         with closing(self._every_row.batches(after, upto, pace)) as batches:
@@ -130,7 +131,7 @@ class UntilAHostIsPaused:
                 after = batch.last if batch else after
             else:
                 return
-        yield from self._by_host().batches(after, upto, pace)
+        yield from self._then.batches(after, upto, pace)
 
     def batch_again(self, keys: Sequence[Key]) -> Batch:
-        return (self._by_host() if self._holds.refresh().paused else self._every_row).batch_again(keys)
+        return (self._then if self._holds.refresh().paused else self._every_row).batch_again(keys)

@@ -2,43 +2,25 @@
 
 import pickle
 import tempfile
-import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from itertools import compress
 from operator import not_
 from typing import NamedTuple
 
 from jobs.db.key import Key
+from jobs.queue.crawl_queue import HostHolds
 from jobs.queue.judge import Judge
-from jobs.queue.ledger.bookkeeping import Bookkeeper
 from jobs.queue.ledger.bulk import IdSet
+from jobs.queue.ledger.ledger import Ledger, Noted
 from jobs.queue.policy.decision import NO_PAST, Past, Reason
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.queue.tables.urls import UrlTable
 from jobs.sweep.pages import read_ahead
 
-_FREE_READING = 0.25  # seconds
 _SPOOLED_IN_MEMORY = 16_000_000  # bytes
-
-
-class HostHolds:
-    """The hosts that are cooling or paused. Both are read again for each batch."""
-
-    def __init__(self, read_cooling: Callable[[], HostList], read_paused: Callable[[], HostList]) -> None:
-        self._read_cooling, self._read_paused = read_cooling, read_paused
-        self._began, self._spent = time.monotonic(), 0.0
-        self.refresh()  # A list that cannot be read fails the run, even one with nothing to release.
-
-    def refresh(self) -> "HostHolds":
-        """The cooldowns may be very many, so reading them gets at most 5% of the time."""
-        self.paused, started = self._read_paused(), time.monotonic()
-        if self._spent < _FREE_READING + (started - self._began) / 20:
-            self.cooling = self._read_cooling()
-            self._spent += time.monotonic() - started
-        return self
 
 
 class JudgedPage(NamedTuple):
@@ -71,10 +53,17 @@ class _Spool:
 
 class Survey:
     def __init__(
-        self, urls: UrlTable, judge: Judge, holds: HostHolds, books: Bookkeeper | None, scope: HostList | None
+        self,
+        urls: UrlTable,
+        judge: Judge,
+        holds: HostHolds,
+        scope: HostList | None,
+        ledger: Ledger | None,
+        noted: Noted,
     ) -> None:
-        """`books` is None while retries are not tracked. `scope` leaves out the URLs of all other hosts."""
-        self.urls, self.judge, self.holds, self.books, self._scope = urls, judge, holds, books, scope
+        """`scope` leaves out the URLs of all other hosts. `ledger` is None while retries are not tracked."""
+        self.urls, self.judge, self.holds, self._scope = urls, judge, holds, scope
+        self.ledger, self.noted = ledger, noted
         self.seen = IdSet()  # of the URLs that have a past
         self._spool: _Spool | None = None
 
@@ -101,7 +90,7 @@ class Survey:
         return self.pages(None, self.urls.last_key())
 
     def pasts_of(self, rows: UrlPage) -> list[Past]:
-        return self.books.failed_urls.pasts_of(rows) if self.books else [NO_PAST] * len(rows.keys)
+        return self.ledger.failed_urls.pasts_of(rows) if self.ledger else [NO_PAST] * len(rows.keys)
 
     def _read_and_judge(self, after: Key | None, upto: Key) -> Iterator[JudgedPage]:
         # The server finds the next URLs, and their pasts, while we judge these.
@@ -116,11 +105,12 @@ class Survey:
         return page if self._scope is None else page.of_hosts(self._scope)
 
     def _judged(self, rows: UrlPage, pasts: list[Past]) -> JudgedPage:
-        if self.books:
-            ids = self.books.failed_urls.ids(rows.keys)
+        if self.ledger:
+            ids = self.ledger.failed_urls.ids(rows.keys)
             self.seen.add(compress(ids, (past is not NO_PAST for past in pasts)))
             # These have failed since the outcomes were noted. The next run notes that, and until then they wait.
-            if unnoted := self.books.open_ids and self.books.open_ids.among(ids):
+            unnoted = self.noted.open_ids.among(ids) if self.noted.open_ids else set()
+            if unnoted:
                 is_noted = [each not in unnoted for each in ids]
                 rows, pasts = rows.only(is_noted), list(compress(pasts, is_noted))
         reasons = self.judge.reasons(rows, pasts, cooling=self.holds.cooling, paused=self.holds.paused)

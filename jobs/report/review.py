@@ -11,12 +11,12 @@ from config.retry_rules import Rules
 from config.times import from_ms, to_ms
 from jobs.assembly import Assembly
 from jobs.errors import MappingError
+from jobs.queue.crawl_queue import CrawlQueue
 from jobs.queue.ledger.days import HostDay, Outage
 from jobs.queue.ledger.host_states import HostStates
 from jobs.queue.ledger.open_releases import read_releases
 from jobs.queue.ledger.paused_hosts import read_paused_hosts
 from jobs.queue.policy.host import DAY, HostState
-from jobs.queue.releaser import Releaser
 from jobs.queue.reset import ResetJob
 from jobs.queue.tables.hosts import Host
 from jobs.report import advice
@@ -39,9 +39,9 @@ def days_of(since: datetime, now: datetime) -> range:
 
 
 def review(assembly: Assembly, rules: Rules, days: range, now: datetime) -> Review:
-    state, releaser, settings = assembly.store.for_reading(), assembly.releaser(rules), assembly.settings
+    state, queue, settings = assembly.store.for_reading(), assembly.queue(rules), assembly.settings
     days_before = range(days[0] - len(days), days[0])
-    totals, backlog = Totals(state, range(days_before[0], days.stop)), _backlog(releaser)
+    totals, backlog = Totals(state, range(days_before[0], days.stop)), _backlog(queue)
     period, outcomes = totals.period(days), totals.hosts(days)
     hosts = _hosts(state, outcomes, backlog.by_host)
     outages = outage_rows(state, _latest_outages(totals.outages(days), hosts[:_ROWS_SHOWN]))
@@ -56,10 +56,8 @@ def review(assembly: Assembly, rules: Rules, days: range, now: datetime) -> Revi
         skipped_on_down_hosts=sum(host.skipped for host in hosts if host.down_since),
         advice=[
             *advice.about_the_crawler(period, _long_pending(state)),
-            *advice.about_the_settings(period, releaser.policy),
-            *advice.about_hosts(
-                [each for each in hosts if Host(each.host) not in paused], releaser.policy, settings, now
-            ),
+            *advice.about_the_settings(period, queue.policy),
+            *advice.about_hosts([each for each in hosts if Host(each.host) not in paused], queue.policy, settings, now),
         ],
         days=list(map(totals.row, days)),
         hosts=hosts[:_ROWS_SHOWN],
@@ -95,13 +93,13 @@ def outage_rows(state: State, outages: Iterable[Outage]) -> Iterator[OutageRow]:
             yield row
 
 
-def _backlog(releaser: Releaser) -> Backlog:
+def _backlog(queue: CrawlQueue) -> Backlog:
     """It is empty if the table has no URL column or no key, which a reset without retry rules does not need."""
     try:
-        urls = releaser.open_urls(with_errors=True)
+        urls = queue.open_urls(with_errors=True)
         urls.reader()
     except MappingError:
-        if releaser.tracks_retries:
+        if queue.settings.tracks_retries:
             raise
         return Backlog()
     return read_backlog(urls)

@@ -14,7 +14,7 @@ from jobs.admin.forecast import Forecast
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
 from jobs.errors import Denied, StateError
-from jobs.queue.releaser import Releaser
+from jobs.queue.crawl_queue import CrawlQueue
 from jobs.queue.tables.hosts import Host
 from jobs.run.job import Job
 from jobs.run.settings_drift import describe
@@ -35,8 +35,8 @@ class Connected:
         return all_jobs(self.config, self.assembly)
 
     @property
-    def releaser(self) -> Releaser:
-        return self.assembly.releaser(self.config.retry_rules)
+    def queue(self) -> CrawlQueue:
+        return self.assembly.queue(self.config.retry_rules)
 
     def forecast(self, now: datetime, hosts: Sequence[Host] = ()) -> Forecast:
         return Forecast(self.assembly, self.config.retry_rules, now, hosts)

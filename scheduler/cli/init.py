@@ -84,7 +84,7 @@ class _Setup:
         timed = [each for each in commands if not (each.at_start or each.schedule.after or each.name in followed)]
         sure = self._map_the_table({each.line: update for each in timed if (update := plain_update_of(each, url))})
         settings = self.settings
-        self._session.open(self._config()).releaser(self._config().retry_rules).verified_urls()
+        self._session.open(self._config()).queue(self._config().retry_rules).verified_urls()
         self.remarks.append(
             f"The URL table is `{settings.urls_table}`. The reset changes `{settings.urls_status_column}` from "
             f"{' or '.join(map(str, settings.urls_status_skipped))} to {settings.urls_status_pending}."

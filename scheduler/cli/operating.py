@@ -37,11 +37,11 @@ def set_paused(
         data: dict[str, object] = {"job": job}
         subject, arguments, more = job, job, list(_consequences(connected, job)) if is_paused else []
     else:
-        releaser = connected.releaser
-        urls = releaser.verified_urls()
+        queue = connected.queue
+        urls = queue.verified_urls()
         urls.reader()
         pause_hosts(connected.assembly.store.for_writing(), hosts, stored)
-        pending = sum(map(len, pending_pages(urls, releaser.host_list(hosts))))
+        pending = sum(map(len, pending_pages(urls, queue.host_list(hosts))))
         data = {"hosts": list(map(str, hosts)), "pending": pending}
         subject, arguments = " and ".join(map(str, hosts)), shlex.join(f"--host={host}" for host in hosts)
         more = [f"The crawler may still fetch {counted(pending, 'pending URL')}."] if is_paused else []

@@ -19,7 +19,7 @@ def revive(
     if bool(named) + bool(hosts or since) + everything != 1:
         raise UsageError("Say which URLs to revive: URL..., or --host and/or --since, or --all.")
     connected = connect(session, stateful(session.load()), writes=not dry_run)
-    start, scope = past_time(since, session.zone, utc_now()) if since else None, connected.releaser.host_list(hosts)
+    start, scope = past_time(since, session.zone, utc_now()) if since else None, connected.queue.host_list(hosts)
     count = single_urls.revive(connected.assembly, named=named, hosts=scope, since=start, dry_run=dry_run)
     line = f"The attempts of {counted(count, 'URL')} {'would be' if dry_run else 'are'} forgotten."
     session.show({"revived": count, "dry_run": dry_run}, [f"{line} No status has changed."])
@@ -30,7 +30,7 @@ def mark(session: Session, state: str, keys: Sequence[str], hosts: Sequence[Host
         raise UsageError("Give either the keys of rows, or `skipped` with --host.")
     connected = connect(session, session.load())
     if hosts:
-        rows = single_urls.take_back(connected.assembly.urls(), connected.releaser.host_list(hosts))
+        rows = single_urls.take_back(connected.assembly.urls(), connected.queue.host_list(hosts))
         missing: Sequence[str] = []
     else:
         rows, missing = single_urls.mark(connected.assembly.urls(), state, keys)

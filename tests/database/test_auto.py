@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from benchmarks.simulation import AUTO
-from jobs.queue.survey import HostHolds
+from jobs.queue.crawl_queue import HostHolds
 from tests.conftest import every_database, only
 from tests.support.crawl import RARELY
 from tests.support.play import DAY, DOWN, UP, at, pages, playing

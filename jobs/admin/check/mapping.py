@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from config.fragments import set_columns
-from config.retry_rules import Rules
 from config.settings import UrlTableSettings
 from jobs.admin.check.catalogue import list_values, sample_values
 from jobs.admin.url_counts import count_urls
@@ -32,7 +31,7 @@ def findings(assembly: Assembly) -> Iterator[Finding]:
                 hazards = list(assembly.database.dialect.hazards(conn, status_is_indexed=False))
             yield from (Finding("warning", "hazard", hazard) for hazard in hazards)
             return
-    urls = assembly.releaser(Rules()).verified_urls()
+    urls = assembly.queue().verified_urls()
     yield from _statuses(
         urls, has_filter=bool(assembly.settings.urls_where), probes=bool(assembly.settings.retry_probe)
     )

@@ -8,7 +8,7 @@ from functools import partial
 
 from config.errors import RecrawlError
 from config.loading import Config
-from jobs.admin.check import cooldowns, crontab, database, mapping, order
+from jobs.admin.check import cooldowns, crontab, database, mapping, order, retries
 from jobs.admin.check.guess import Guess, guess_mapping
 from jobs.assembly import Assembly
 from jobs.errors import DatabaseError, MappingError
@@ -44,6 +44,7 @@ def _against_the_database(config: Config, assembly: Assembly, jobs: Sequence[Job
         ("daemons", partial(database.daemon_findings, config, assembly)),
         ("cooldowns", partial(cooldowns.findings, assembly, now)),
         ("throttle", partial(database.throttle_findings, assembly)),
+        ("retries", partial(retries.findings, config, now)),
         *((job.name, partial(job.findings, now)) for job in jobs),
         ("order", partial(order.findings, assembly, jobs, now)),
     ]

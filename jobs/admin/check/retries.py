@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from statistics import median_low
 
-from config.retry_rules import Rules
-from config.schedule import Schedule
-from config.settings import RetrySettings
+from config.loading import Config
 from config.times import format_duration
 from config.wording import counted
 from jobs.result import Finding
@@ -14,7 +12,8 @@ from jobs.result import Finding
 _RUNS_SAMPLED = 25
 
 
-def policy_findings(settings: RetrySettings, rules: Rules, schedule: Schedule, now: datetime) -> Iterator[Finding]:
+def findings(config: Config, now: datetime) -> Iterator[Finding]:
+    settings, rules, schedule = config.settings, config.retry_rules, config.settings.reset_schedule
     if (probe := settings.retry_probe) == "auto":
         yield Finding("ok", "retries", "Each due URL has a daily slot, and a host gets one more for each success.")
     elif probe:

@@ -1,13 +1,14 @@
-"""Keeping the retry tables up to date, before and after a run releases anything."""
+"""The ledger: our tables of released URLs and their hosts, as one reset reads and updates them."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import sqlalchemy as sa
 import structlog
 
+from jobs.db.database import retry_on_lock
 from jobs.db.key import Key
 from jobs.queue.ledger.bulk import IdSet, chunks
 from jobs.queue.ledger.days import Day, Outage, add_to_day
@@ -23,122 +24,144 @@ from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.queue.tables.urls import UrlTable
 from jobs.result import Outcomes
+from jobs.run.context import RunContext
+from jobs.state.checkpoint import Progress
 from jobs.state.run_facts import change_facts
 from jobs.state.runs import read_runs
 from jobs.state.tables import State
 
 log = structlog.get_logger()
 
-Write = Callable[[Callable[[sa.Connection], object]], object]  # makes a change in one transaction
 _HOSTS_NAMED = 5  # in a log line
 
 
-class Bookkeeper:
-    """The retry tables, as one run sees them. `scope` limits it to some hosts."""
+@dataclass
+class Noted:
+    """What a reset has learnt from the outcomes of earlier releases."""
 
+    outcomes: Outcomes = field(default_factory=Outcomes)
+    successes: Counter[str] = field(default_factory=Counter)  # by host, as is the next
+    pending: Counter[str] = field(default_factory=Counter)
+    open_ids: IdSet = field(default_factory=IdSet)  # of the released URLs that have no outcome yet
+    untouched_for: int = 0  # milliseconds in which the crawler has got to none of the released URLs
+
+
+class Ledger:
     def __init__(
-        self, urls: UrlTable, policy: Policy, stored: State, now: int, scope: HostList | None, *, scratch: State | None
+        self,
+        urls: UrlTable,
+        policy: Policy,
+        stored: State,
+        now: int,
+        scope: HostList | None,
+        *,
+        ctx: RunContext | None = None,
+        scratch: State | None = None,
+        wait: Callable[[], None] = lambda: None,
     ) -> None:
-        """A preview has `scratch` state, which takes every write and lies over what is `stored`."""
+        """`scope` limits it to some hosts. `wait` is called between two pieces of work, so that a throttle can act.
+
+        A real run gives its `ctx`, and writes under its lease. A dry run or a listing gives `scratch` tables instead.
+        Those take every write, and reads see them on top of what is `stored`.
+        """
         self._urls, self._policy, self._stored, self._now, self._scope = urls, policy, stored, now, scope
-        self._state = scratch or stored
+        self._ctx, self._state, self._wait = ctx, scratch or stored, wait
         self.failed_urls, self.hosts = FailedUrls(stored, urls.key), HostStates(stored)
         if scratch:
             self.failed_urls = FailedUrls(scratch, urls.key, over=self.failed_urls)
             self.hosts = HostStates(scratch, over=self.hosts)
-        self.write: Write = self._state.database.write  # A real run puts its own in the place of these two.
-        self.pause: Callable[[], None] = lambda: None
         self.last = read_last_reset(stored)
-        # `note_outcomes` fills in the rest.
-        self.successes, self.pending = Counter[str](), Counter[str]()  # by host
-        self.open_ids, self.noted, self.untouched_for = IdSet(), Outcomes(), 0
 
-    def note_outcomes(self, paused: HostList) -> None:
+    @property
+    def has_every_host(self) -> bool:
+        return self._scope is None
+
+    def note_outcomes(self, paused: HostList) -> Noted:
         """Credit what became of earlier releases to their URLs, hosts and runs. Each counts once, also after a crash.
 
         A `paused` host's URLs may have been taken back by hand, so their failures count against nobody.
         """
-        first_fetches, oldest_pending = self._newly_finished_rows(), 0
-        for observation in Observer(
-            self._urls, self._stored, self._now, scope=self._scope, pause=self.pause
-        ).observations():
+        noted, first_fetches, oldest_pending = Noted(), self._newly_finished_rows(), 0
+        observer = Observer(self._urls, self._stored, self._now, scope=self._scope, pause=self._wait)
+        for observation in observer.observations():
             for key in observation.finished_keys if first_fetches else ():
-                first_fetches.pop(key, None)
-            self._note(observation, paused)
+                first_fetches.pop(key, None)  # It was released, so it counts as an outcome.
+            self._note(observation, paused, noted)
             oldest_pending = oldest_pending or observation.oldest_pending
         unreleased = Observation()
         for name in first_fetches.values():
             unreleased.hosts[name].first_fetches += 1
-        self._note(unreleased, paused)
+        self._note(unreleased, paused, noted)
 
-        has_ended = self.noted.finished or self.noted.failed_again
+        has_ended = noted.outcomes.finished or noted.outcomes.failed_again
         self.last = replace(self.last, touched_at=self._now if has_ended else min(self.last.touched_at, self._now))
-        self.untouched_for = self._now - max(oldest_pending, self.last.touched_at) if oldest_pending else 0
-        self.write(partial(write_last_reset, self._state, last=self.last))
+        if oldest_pending:
+            noted.untouched_for = self._now - max(oldest_pending, self.last.touched_at)
+        self._write(partial(write_last_reset, self._state, last=self.last))
+        return noted
 
     def known_hosts(self) -> Iterator[tuple[str, HostState]]:
-        scope = self._scope
-        return (
-            self.hosts.all()
-            if scope is None or scope.covers_other_names
-            else iter(self.hosts.read(scope.names).items())
-        )
+        if self._scope is None or self._scope.covers_other_names:
+            return self.hosts.all()
+        return iter(self.hosts.read(self._scope.names).items())
 
-    def used_of_caps(self, *, is_renewed: bool) -> Counter[str]:
-        """The URLs that each host has had since the last reset began. A reset renews the caps of the hosts in scope."""
-        if is_renewed and self._scope is None:
-            self.write(partial(clear_host_releases, self._state))
-            return Counter()
-        used = read_host_releases(self._stored, set if self._scope is None else self._scope.covered_names)
-        if is_renewed:
-            self.write(partial(add_host_releases, self._state, counts={name: -count for name, count in used.items()}))
-        return Counter() if is_renewed else used
+    def used_of_caps(self) -> Counter[str]:
+        """Count the URLs that each host has had since the last reset began."""
+        return read_host_releases(self._stored, set if self._scope is None else self._scope.covered_names)
 
-    def end_silence(self, scope: HostList) -> None:
-        """Take the operator's word that these hosts answer."""
+    def renew_caps(self) -> None:
+        """Give each host in scope its whole cap again."""
+        if self._scope is None:
+            self._write(partial(clear_host_releases, self._state))
+            return
+        refunds = {name: -count for name, count in self.used_of_caps().items()}
+        self._write(partial(add_host_releases, self._state, counts=refunds))
+
+    def end_silence(self) -> None:
+        """Take the operator's word that the hosts in scope answer."""
+        assert self._scope is not None
         observation = Observation()
-        for name in scope.covered_names(name for name, host in self.known_hosts() if host.silent_since):
+        for name in self._scope.covered_names(name for name, host in self.known_hosts() if host.silent_since):
             observation.hosts[name].first_fetches = 1
-        self._note(observation, HostList((), subdomains=False))
+        self._note(observation, HostList((), subdomains=False), Noted())
 
-    def note_slots(self, owed: Mapping[str, int], served: Collection[str], began_at: int) -> None:
-        """Store since when each host is `owed` slots, and which hosts no longer are."""
-        since = dict.fromkeys(served, 0) | dict(owed)
+    def note_slots(self, missed: Mapping[str, int], served: Collection[str]) -> None:
+        """Store since when each host has `missed` slots, and which hosts have now been `served` those."""
+        since = dict.fromkeys(served, 0) | dict(missed)
         for names in chunks(list(since)):
-            stored = self.hosts.read(names)
             changed = {
                 name: host._replace(missed_slots_since=since[name])
-                for name, host in stored.items()
+                for name, host in self.hosts.read(names).items()
                 if host.missed_slots_since != since[name]
             }
-            self.write(partial(self.hosts.write, hosts=changed))
+            self._write(partial(self.hosts.write, hosts=changed))
         if self._scope is None:
-            self.write(partial(write_last_reset, self._state, last=replace(self.last, began_at=began_at)))
+            self._write(partial(write_last_reset, self._state, last=replace(self.last, began_at=self._now)))
 
     def note_own_releases(self, run_id: int) -> None:
         """Count this run's releases as pending, until a later run looks at them."""
-        self.write(partial(_credit, self._state, finished=Counter({run_id: 0}), failed=Counter()))
+        self._write(partial(_credit, self._state, finished=Counter({run_id: 0}), failed=Counter()))
 
     def pass_over(self, refused: Sequence[Key]) -> None:
         """Send URLs that the server refused to the back of their hosts' lines, or they would take each run's turns."""
         for page in map(self._urls.read, chunks(refused, self._urls.key.longest_list)):
             rows = zip(page.keys, page.url_crcs, self.failed_urls.pasts_of(page), strict=True)
             urls = {key: Stored(crc, past._replace(released_at=self._now), self._now) for key, crc, past in rows}
-            self.write(partial(self.failed_urls.write, urls=urls))
+            self._write(partial(self.failed_urls.write, urls=urls))
 
-    def forget_what_is_over(self, seen: IdSet) -> None:
+    def forget_what_is_over(self, seen: IdSet, open_ids: IdSet) -> None:
         """Keep the tables bounded: forget idle hosts, and URLs that were finished, deleted or queued afresh unwatched.
 
         `seen` has the URLs with a past that this run has found skipped, which need not be looked up.
         """
         for ids in self.hosts.idle_ids(self._now - LONGEST_WATCH - 2 * self._policy.longest_wait):
-            self.write(partial(self.hosts.forget, ids=ids))
+            self._write(partial(self.hosts.forget, ids=ids))
         for page in self.failed_urls.pages() if self.failed_urls.count() > len(seen) else ():
-            self.pause()
-            unseen = page.keys() - seen.among(page) - self.open_ids.among(page)
+            self._wait()
+            unseen = page.keys() - seen.among(page) - open_ids.among(page)
             skipped = self._urls.states_of([page[each] for each in unseen if page[each] is not None]).skipped
             if over := [each for each in unseen if page[each] not in skipped]:
-                self.write(partial(self.failed_urls.forget, ids=over))
+                self._write(partial(self.failed_urls.forget, ids=over))
 
     def _newly_finished_rows(self) -> dict[Key, str]:
         """Find which of the newest rows have finished since the last reset, each with its host."""
@@ -158,14 +181,15 @@ class Bookkeeper:
         rows = self._urls.read(finished) if finished else UrlPage.empty()
         return dict(zip(rows.keys, rows.names, strict=True))
 
-    def _note(self, observation: Observation, paused: HostList) -> None:
+    def _note(self, observation: Observation, paused: HostList, noted: Noted) -> None:
+        """Store one observation in one transaction, and add it to `noted`."""
         news, excused = observation.hosts, paused.covered_names(observation.hosts)
         failed = {
             key: Stored(crc, self._policy.after_failure(past, host, news[host], release.released_at), first)
             for key, host, release, (crc, past, first) in observation.failed
             if host not in excused
         }
-        for name in news.keys() & self.successes.keys():  # An earlier observation of this reset has heard from it.
+        for name in news.keys() & noted.successes.keys():  # An earlier observation of this reset has heard from it.
             news[name].first_failed = 0
         changed, outages = {}, []
         for name, before in self.hosts.read(news.keys() - excused - {""}).items():
@@ -185,15 +209,29 @@ class Bookkeeper:
                 _credit(self._state, conn, observation.finished_by_run, observation.failed_by_run)
 
         if changed or observation.still_open:
-            self.write(store)
+            self._write(store)
         if self._state is self._stored:
             _log_news(outages)
-        self.successes.update({name: n for name, each in news.items() if (n := each.finished + each.first_fetches)})
-        self.pending.update({name: each.pending for name, each in news.items() if each.pending})
-        self.open_ids.add(self.failed_urls.ids(observation.open_keys))
-        self.noted = Outcomes(
-            self.noted.finished + len(observation.finished_keys), self.noted.failed_again + len(observation.failed)
+        noted.successes.update({name: n for name, each in news.items() if (n := each.finished + each.first_fetches)})
+        noted.pending.update({name: each.pending for name, each in news.items() if each.pending})
+        noted.open_ids.add(self.failed_urls.ids(observation.open_keys))
+        noted.outcomes = Outcomes(
+            noted.outcomes.finished + len(observation.finished_keys),
+            noted.outcomes.failed_again + len(observation.failed),
         )
+
+    def _write(self, change: Callable[[sa.Connection], object]) -> None:
+        """Make a change in one transaction."""
+        if (ctx := self._ctx) is None:
+            self._state.database.write(change)
+            return
+
+        def write(conn: sa.Connection) -> Progress:
+            change(conn)
+            return Progress()
+
+        self._wait()
+        retry_on_lock(lambda: ctx.writer.commit(write))
 
 
 def _credit(state: State, conn: sa.Connection, finished: Counter[int], failed: Counter[int]) -> None:
