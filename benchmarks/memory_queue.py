@@ -8,8 +8,9 @@ from functools import cache
 from config.loading import load
 from config.settings import variable
 from jobs.queue.judge import Judge
-from jobs.queue.policy.decision import NO_PAST, Policy
-from jobs.queue.policy.host import CLOCK_SKEW, NEWEST_ROWS, UNKNOWN_HOST, HostNews
+from jobs.queue.policy.limits import Policy
+from jobs.queue.policy.records import CLOCK_SKEW, NO_PAST, UNKNOWN_HOST, HostNews
+from jobs.queue.policy.rules import NEWEST_ROWS, earned_turns
 from jobs.queue.tables.hosts import Host, HostList
 from jobs.queue.tables.url_reader import UrlPage
 
@@ -57,7 +58,7 @@ class MemoryQueue:
         """Returns the keys that it has released. `cooling` names the hosts that have a cooldown."""
         news, judge = self._note_outcomes(now), Judge(self._policy, now)
         if self._policy.probing:
-            successes = Counter({name: each.finished + each.first_fetches for name, each in news.items()})
+            successes = Counter({name: earned_turns(each) for name, each in news.items()})
             pending = Counter({name: each.pending for name, each in news.items()})
             judge.begin_probing(self.hosts.items(), +successes, +pending, self._last_reset)
 

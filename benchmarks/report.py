@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import simulation, worlds
 from config.times import from_ms, to_ms, utc_now
 from jobs.queue.ledger.days import Day, HostDay, Outage, add_to_day
-from jobs.queue.policy.host import DAY
+from jobs.queue.policy.records import DAY
 from jobs.report.review import days_of, review
 from scheduler.cli.report import write_page
 from scheduler.observe import logs

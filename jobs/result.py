@@ -27,14 +27,7 @@ class Counts:
     cooldowns_expired: int = 0
 
     def __add__(self, other: "Counts") -> "Counts":
-        held = self.held.copy()
-        held.update(other.held)  # A batch takes back the holds that it lifts, so a count may be negative.
-        return Counts(
-            self.rows_affected + other.rows_affected,
-            Counter({reason: count for reason, count in held.items() if count}),
-            self.urls_unparsed + other.urls_unparsed,
-            self.cooldowns_expired + other.cooldowns_expired,
-        )
+        return Counts(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def __sub__(self, other: "Counts") -> "Counts":
         return Counts(*(a - b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))

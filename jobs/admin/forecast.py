@@ -10,8 +10,9 @@ from config.times import EPOCH, from_ms, to_ms
 from jobs.assembly import Assembly
 from jobs.db.key import Key
 from jobs.queue.ledger.ledger import Ledger, Noted
-from jobs.queue.policy.decision import Past, Reason, RetryLimits, backoff_end, next_slot
-from jobs.queue.policy.host import UNKNOWN_HOST, HostState, next_probe
+from jobs.queue.policy.limits import RetryLimits
+from jobs.queue.policy.records import UNKNOWN_HOST, HostState, Past
+from jobs.queue.policy.rules import Reason, backoff_end, next_probe, next_slot
 from jobs.queue.reset import Request, choose_urls
 from jobs.queue.survey import JudgedPage
 from jobs.queue.tables.cooldown_time import FOR_EVER

@@ -7,8 +7,8 @@ from datetime import date, datetime
 from config.times import to_ms
 from jobs.admin.forecast import Forecast, silent_since
 from jobs.queue.ledger.days import HostDay
-from jobs.queue.policy.decision import by_reason
-from jobs.queue.policy.host import UpOrDown
+from jobs.queue.policy.records import UpOrDown
+from jobs.queue.policy.rules import by_reason
 from jobs.report.backlog import kind_of
 from jobs.report.review import outage_rows
 from jobs.report.rows import ErrorRow, OutageRow

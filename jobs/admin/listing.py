@@ -9,8 +9,8 @@ from datetime import datetime
 from itertools import compress
 
 from jobs.admin.forecast import Forecast, silent_since
-from jobs.queue.policy.decision import Reason
-from jobs.queue.policy.host import UpOrDown
+from jobs.queue.policy.records import UpOrDown
+from jobs.queue.policy.rules import Reason
 from jobs.queue.tables.hosts import Host
 
 _HOSTS_PER_READ = 1000

@@ -19,8 +19,8 @@ from jobs.db.key import Key
 from jobs.errors import NotFound
 from jobs.queue.ledger.bulk import chunks
 from jobs.queue.ledger.failed_urls import FailedUrls
-from jobs.queue.policy.decision import Reason
-from jobs.queue.policy.host import UpOrDown
+from jobs.queue.policy.records import UpOrDown
+from jobs.queue.policy.rules import Reason
 from jobs.queue.survey import JudgedPage
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.url_reader import UrlPage

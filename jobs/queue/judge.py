@@ -5,28 +5,33 @@ from collections.abc import Iterable, Mapping
 from itertools import compress, repeat
 
 from jobs.queue.ledger.host_releases import cap_group
-from jobs.queue.policy.decision import REASONS, Past, Policy, Reason, decide, draw
-from jobs.queue.policy.host import UNKNOWN_HOST, Allowance, HostState, allowance
+from jobs.queue.policy.limits import Policy, RetryLimits
+from jobs.queue.policy.records import UNKNOWN_HOST, HostState, Past
+from jobs.queue.policy.rules import REASONS, Allowance, Reason, allowance, pseudo_random, why_held
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.queue.turns import Contender, Turns
 
 
 class Judge:
-    """Whose turn it is on a host is known only once all pages have been seen. So `free_the_winners` follows."""
+    """Give it every page through `reasons`. Under probing or a cap, then give it each again through `free_the_winners`.
+
+    Only after that is a URL's fate known, because a host's URLs compete for its turns and for the room under its cap.
+    """
 
     def __init__(self, policy: Policy, now: int, used_of_caps: Counter[str] | None = None) -> None:
-        self.policy, self.now, self._turns, self._used = policy, now, Turns(), used_of_caps or Counter()
-        self._usual: Allowance | None = None
-        self._allowances: dict[str, Allowance | None] = {"": None}  # No host rule holds a URL without a host.
+        self.policy, self.now = policy, now
         self.had_missed_slots: set[str] = set()  # the hosts that had some before this run
+        self._used_of_caps, self._turns = used_of_caps or Counter(), Turns()
+        self._allowances: dict[str, Allowance | None] = {"": None}  # No host rule holds a URL without a host.
+        self._usual_allowance: Allowance | None = None  # of a host of which nothing is known
         self._cooling_in_a_slot: set[str] = set()
-        self._judged = 0  # URLs
+        self._urls_judged = 0
 
     def begin_probing(
         self,
         hosts: Iterable[tuple[str, HostState]],
-        successes: Mapping[str, int],
+        earned: Mapping[str, int],
         pending: Mapping[str, int],
         last_reset: int,
         *,
@@ -36,65 +41,73 @@ class Judge:
         probing, distinct = self.policy.probing, dict[Allowance, Allowance]()
         assert probing
 
-        def work_out(name: str | None, host: HostState) -> Allowance:
-            earned, has_pending = successes.get(name, 0) if name else 0, name in pending or not may_probe
+        def work_out(host: HostState, *, earned: int = 0, has_pending: bool = False) -> Allowance:
+            may_be_probed = may_probe and not has_pending
             found = allowance(
-                probing, host, successes=earned, has_pending=has_pending, last_reset=last_reset, now=self.now
+                probing, host, earned=earned, may_probe=may_be_probed, last_reset=last_reset, now=self.now
             )
             return distinct.setdefault(found, found)
 
-        self._usual = work_out(None, UNKNOWN_HOST)
-        self._allowances.update((name, work_out(name, UNKNOWN_HOST)) for name in (*successes, *pending) if name)
+        def add(name: str, host: HostState) -> None:
+            self._allowances[name] = work_out(host, earned=earned.get(name, 0), has_pending=name in pending)
+
+        self._usual_allowance = work_out(UNKNOWN_HOST)
+        for name in filter(None, (*earned, *pending)):
+            add(name, UNKNOWN_HOST)
         for name, host in hosts:
             if host.silent_since or host.missed_slots_since or name in self._allowances:
-                self._allowances[name] = work_out(name, host)
+                add(name, host)
             if host.missed_slots_since:
                 self.had_missed_slots.add(name)
 
     def allowance_of(self, name: str) -> Allowance | None:
-        return self._allowances.get(name, self._usual)
+        """None if hosts are not probed."""
+        return self._allowances.get(name, self._usual_allowance)
 
     def reasons(self, page: UrlPage, pasts: list[Past], *, cooling: HostList, paused: HostList) -> list[Reason | None]:
-        """Why each URL is held, if it is. Those that may yet get a turn are entered for one."""
-        names, policy = page.names, self.policy
-        allowances = list(map(self._allowances.get, names, repeat(self._usual)))
-        limits = policy.limits_for_each(names, page.errors)
-        reasons = list(map(decide, page.url_crcs, pasts, limits, allowances, repeat(self.now)))
+        """Say why each URL is held, if it is. For one that competes, that is the reason if it loses."""
+        allowances = list(map(self._allowances.get, page.names, repeat(self._usual_allowance)))
+        limits = self.policy.limits_for_each(page.names, page.errors)
+        reasons = list(map(why_held, page.url_crcs, pasts, limits, allowances, repeat(self.now)))
         self._hold(page, reasons, paused, "paused")
         self._hold(page, reasons, cooling, "cooldown")
 
-        entries = []
-        for place, reason in enumerate(reasons):
-            if reason == "probing":
-                turns = allowances[place].turns  # type: ignore[union-attr]
-                if not turns:
-                    continue
-            elif reason is None and limits[place].max_per_host and names[place]:
-                turns = None
-            else:
+        contenders = []
+        for place, (name, reason, granted) in enumerate(zip(page.names, reasons, allowances, strict=True)):
+            needs_a_turn = reason == "probing" and granted is not None and granted.turns > 0
+            needs_room = reason is None and name and limits[place].max_per_host
+            if not (needs_a_turn or needs_room):
                 continue
-            name, past, cap_rule = names[place], pasts[place], limits[place].cap_rule
-            cap = limits[place].max_per_host
-            room = max(0, cap - self._used[cap_group(name, cap_rule)]) if cap else None
-            if turns is None or (room is not None and room <= turns):
+            past, room = pasts[place], self._room(name, limits[place])
+            turns = granted.turns if granted and needs_a_turn else None
+            tiebreak = pseudo_random(page.url_crcs[place], past.failures)
+            number, cap_rule = self._urls_judged + place, limits[place].cap_rule
+            contenders.append(Contender(number, name, turns, room, cap_rule, past.failures, past.released_at, tiebreak))
+            if turns is None or (room is not None and room <= turns):  # The cap is the tighter limit.
                 reasons[place] = "host_limit"
-            rank = (past.failures, past.released_at, draw(page.url_crcs[place], past.failures))
-            entries.append(Contender(self._judged + place, name, turns, room, cap_rule, *rank))
-        self._turns.enter(entries)
-        self._judged += len(reasons)
+        self._turns.enter(contenders)
+        self._urls_judged += len(reasons)
         return reasons
 
     def free_the_winners(self, reasons: list[Reason | None], first: int) -> None:
-        """Take the holds off a page's URLs that have won a turn. `first` is how many URLs came before the page."""
+        """Take the holds off a page's URLs that have won. `first` is how many URLs came before the page."""
         for number in self._turns.winners(range(first, first + len(reasons))):
             reasons[number - first] = None
 
     def missed_slots(self) -> dict[str, int]:
         """Find the hosts whose URLs a cooldown or a cap has kept from their slots, each with the time of the first."""
-        names = self._cooling_in_a_slot.union(self._turns.hosts_at_their_caps())
-        return {name: found.slots_since for name in names if (found := self.allowance_of(name))}
+        names = self._cooling_in_a_slot | self._turns.hosts_at_their_caps()
+        allowances = zip(names, map(self.allowance_of, names), strict=True)
+        return {name: granted.slots_since for name, granted in allowances if granted}
+
+    def _room(self, name: str, limits: RetryLimits) -> int | None:
+        """How many more URLs fit under the cap, if there is one."""
+        if not limits.max_per_host:
+            return None
+        return max(0, limits.max_per_host - self._used_of_caps[cap_group(name, limits.cap_rule)])
 
     def _hold(self, page: UrlPage, reasons: list[Reason | None], hosts: HostList, hold: Reason) -> None:
+        """Give the URLs of these hosts the reason `hold`, unless they have one that comes before it."""
         weaker = (None, *REASONS[REASONS.index(hold) :])
         for place in compress(range(len(reasons)), page.are_of(hosts)) if hosts else ():
             if reasons[place] is None and hold == "cooldown":

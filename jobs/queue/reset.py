@@ -16,7 +16,7 @@ from jobs.position import START, Position
 from jobs.queue.crawl_queue import CrawlQueue, HostHolds
 from jobs.queue.judge import Judge
 from jobs.queue.ledger.ledger import Ledger, Noted
-from jobs.queue.policy.decision import held_text
+from jobs.queue.policy.rules import held_text
 from jobs.queue.selection import HostTally, RetrySelection, UntilAHostIsPaused
 from jobs.queue.survey import Survey
 from jobs.queue.tables.hosts import HostList, host_of_entry
@@ -135,7 +135,11 @@ def choose_urls(
         ledger.end_silence()
     elif ledger and queue.policy.probing:
         judge.begin_probing(
-            ledger.known_hosts(), noted.successes, noted.pending, ledger.last.began_at, may_probe=not request.is_resumed
+            ledger.known_hosts(),
+            noted.earned_turns,
+            noted.pending,
+            ledger.last.began_at,
+            may_probe=not request.is_resumed,
         )
     return Survey(urls, judge, holds, request.hosts, ledger, noted)
 

@@ -13,7 +13,7 @@ from jobs.db.key import Key
 from jobs.queue.crawl_queue import HostHolds
 from jobs.queue.ledger.host_releases import add_host_releases, cap_group
 from jobs.queue.ledger.open_releases import Release, add_release
-from jobs.queue.policy.decision import Reason
+from jobs.queue.policy.rules import Reason
 from jobs.queue.survey import JudgedPage, Survey
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.url_reader import UrlPage

@@ -14,7 +14,8 @@ from jobs.queue.crawl_queue import HostHolds
 from jobs.queue.judge import Judge
 from jobs.queue.ledger.bulk import IdSet
 from jobs.queue.ledger.ledger import Ledger, Noted
-from jobs.queue.policy.decision import NO_PAST, Past, Reason
+from jobs.queue.policy.records import NO_PAST, Past
+from jobs.queue.policy.rules import Reason
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.queue.tables.urls import UrlTable

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 
 from config.settings import Settings
 from config.wording import counted
-from jobs.queue.policy.decision import Policy
+from jobs.queue.policy.limits import Policy
 from jobs.report.rows import Advice, HostSummary
 from jobs.report.totals import Period
 

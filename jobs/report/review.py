@@ -16,7 +16,7 @@ from jobs.queue.ledger.days import HostDay, Outage
 from jobs.queue.ledger.host_states import HostStates
 from jobs.queue.ledger.open_releases import read_releases
 from jobs.queue.ledger.paused_hosts import read_paused_hosts
-from jobs.queue.policy.host import DAY, HostState
+from jobs.queue.policy.records import DAY, HostState
 from jobs.queue.reset import ResetJob
 from jobs.queue.tables.hosts import Host
 from jobs.report import advice

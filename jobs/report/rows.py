@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from jobs.queue.ledger.days import HostDay
-from jobs.queue.policy.host import UpOrDown
+from jobs.queue.policy.records import UpOrDown
 from jobs.report.totals import DayRow, JobRow, Period
 
 

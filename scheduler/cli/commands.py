@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from config.times import parse_duration
-from jobs.queue.policy.decision import REASONS, Reason
+from jobs.queue.policy.rules import REASONS, Reason
 from scheduler.cli.options import Group, env_file_option, examples, parse_host, reporting, with_session
 from scheduler.cli.session import Session
 

@@ -10,7 +10,7 @@ from config.wording import counted
 from jobs.admin import single_urls
 from jobs.admin.host_story import DAYS_TOLD, HostStory, host_story
 from jobs.errors import NotFound
-from jobs.queue.policy.decision import Reason
+from jobs.queue.policy.rules import Reason
 from jobs.queue.tables.cooldown_time import FOR_EVER
 from jobs.queue.tables.hosts import host_of_entry
 from scheduler.cli.connecting import Connected, connect_as_the_daemon

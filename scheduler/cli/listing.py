@@ -15,7 +15,7 @@ from config.times import utc_now
 from jobs.admin import listing
 from jobs.admin.forecast import Forecast
 from jobs.admin.listing import HostRow, UrlRow
-from jobs.queue.policy.decision import Reason
+from jobs.queue.policy.rules import Reason
 from jobs.queue.tables.hosts import Host
 from jobs.report.summary import STATE_WORDS
 from scheduler.cli import stdout

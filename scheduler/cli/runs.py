@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from rich.text import Text
 
 from config.wording import counted
-from jobs.queue.policy.decision import by_reason
+from jobs.queue.policy.rules import by_reason
 from jobs.result import Outcomes, Run, RunState
 from jobs.run.job import Job
 from scheduler.cli.session import Json

@@ -8,7 +8,7 @@ from rich.text import Text
 from config.times import format_duration, utc_now
 from config.wording import counted
 from jobs.admin.status import Status, read_status
-from jobs.queue.policy.decision import by_reason, held_text
+from jobs.queue.policy.rules import by_reason, held_text
 from jobs.run.job import Job
 from jobs.state.job_states import UNTIL_RESUMED
 from jobs.state.snapshot import JobState

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from config.times import utc_now
-from jobs.queue.policy.decision import by_reason
+from jobs.queue.policy.rules import by_reason
 from jobs.result import ENDINGS, Throttled
 from jobs.run.health import JobHealth, health_of_jobs
 from jobs.run.job import Job

@@ -9,8 +9,9 @@ import pytest
 from benchmarks import simulation, worlds
 from benchmarks.memory_queue import PENDING, SKIPPED, VISITED, MemoryQueue
 from benchmarks.outages import Replayed
-from jobs.queue.policy.decision import Past, RetryLimits, decide
-from jobs.queue.policy.host import DAY, HOUR
+from jobs.queue.policy.limits import RetryLimits
+from jobs.queue.policy.records import DAY, HOUR, Past
+from jobs.queue.policy.rules import why_held
 
 LONGEST_WAIT = 14 * DAY + 16 * DAY  # the last backoff, and then the rarest slot
 
@@ -39,9 +40,9 @@ def releases(queue, hours, works):
 
 def test_a_hold_has_one_reason():
     limits, past = RetryLimits(backoff=(10,), max_attempts=2), Past(failures=1, attempts=1, released_at=100)
-    assert [decide(7, past, limits, None, now) for now in (109, 110)] == ["backoff", None]
-    assert decide(7, Past(2, 2, 100), limits, None, 101) == "parked"
-    assert decide(7, Past(2, 2, 100), limits._replace(release=False), None, 101) == "rule"
+    assert [why_held(7, past, limits, None, now) for now in (109, 110)] == ["backoff", None]
+    assert why_held(7, Past(2, 2, 100), limits, None, 101) == "parked"
+    assert why_held(7, Past(2, 2, 100), limits._replace(release=False), None, 101) == "rule"
 
 
 def test_a_url_waits_longer_after_each_failed_retry():

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from jobs.db.dialect import Condition
 from jobs.db.key import Key, KeyIndex, dump_keys, in_integers, load_keys
 from jobs.queue.ledger.bulk import LARGEST_ID, chunks, digest, id_pages, upsert
-from jobs.queue.policy.decision import NO_PAST, Past
+from jobs.queue.policy.records import NO_PAST, Past
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.state.schema import FAILED_URLS
 from jobs.state.tables import State

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from jobs.db.dialect import Condition
 from jobs.db.key import in_integers
 from jobs.queue.ledger.bulk import ROWS_AT_ONCE, chunks, digest, id_pages, upsert
-from jobs.queue.policy.host import UNKNOWN_HOST, HostState
+from jobs.queue.policy.records import UNKNOWN_HOST, HostState
 from jobs.state.schema import HOSTS
 from jobs.state.tables import State
 

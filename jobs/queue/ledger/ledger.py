@@ -18,8 +18,9 @@ from jobs.queue.ledger.host_states import HostStates
 from jobs.queue.ledger.last_reset import read_last_reset, write_last_reset
 from jobs.queue.ledger.open_releases import shorten_releases
 from jobs.queue.ledger.outcomes import LONGEST_WATCH, Observation, Observer
-from jobs.queue.policy.decision import Policy
-from jobs.queue.policy.host import NEWEST_ROWS, HostState
+from jobs.queue.policy.limits import Policy
+from jobs.queue.policy.records import HostState
+from jobs.queue.policy.rules import NEWEST_ROWS, earned_turns
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.url_reader import UrlPage
 from jobs.queue.tables.urls import UrlTable
@@ -40,7 +41,7 @@ class Noted:
     """What a reset has learnt from the outcomes of earlier releases."""
 
     outcomes: Outcomes = field(default_factory=Outcomes)
-    successes: Counter[str] = field(default_factory=Counter)  # by host, as is the next
+    earned_turns: Counter[str] = field(default_factory=Counter)  # by host, as is the next
     pending: Counter[str] = field(default_factory=Counter)
     open_ids: IdSet = field(default_factory=IdSet)  # of the released URLs that have no outcome yet
     untouched_for: int = 0  # milliseconds in which the crawler has got to none of the released URLs
@@ -189,7 +190,7 @@ class Ledger:
             for key, host, release, (crc, past, first) in observation.failed
             if host not in excused
         }
-        for name in news.keys() & noted.successes.keys():  # An earlier observation of this reset has heard from it.
+        for name in news.keys() & noted.earned_turns.keys():  # An earlier observation of this reset has heard from it.
             news[name].first_failed = 0
         changed, outages = {}, []
         for name, before in self.hosts.read(news.keys() - excused - {""}).items():
@@ -212,7 +213,7 @@ class Ledger:
             self._write(store)
         if self._state is self._stored:
             _log_news(outages)
-        noted.successes.update({name: n for name, each in news.items() if (n := each.finished + each.first_fetches)})
+        noted.earned_turns.update({name: earned_turns(each) for name, each in news.items() if earned_turns(each)})
         noted.pending.update({name: each.pending for name, each in news.items() if each.pending})
         noted.open_ids.add(self.failed_urls.ids(observation.open_keys))
         noted.outcomes = Outcomes(

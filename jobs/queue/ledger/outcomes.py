@@ -8,8 +8,7 @@ from typing import NamedTuple
 from jobs.db.key import Key
 from jobs.queue.ledger.failed_urls import FailedUrls, Stored
 from jobs.queue.ledger.open_releases import Release, read_releases
-from jobs.queue.policy.decision import NO_PAST
-from jobs.queue.policy.host import CLOCK_SKEW, DAY, HostNews
+from jobs.queue.policy.records import CLOCK_SKEW, DAY, NO_PAST, HostNews
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import KeysByState, UrlTable
 from jobs.state.tables import State

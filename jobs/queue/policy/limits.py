@@ -1,29 +1,16 @@
-"""Whether a skipped URL is held, why, and until when. Times are milliseconds."""
+"""The limits that the settings and the file of rules put on each URL. Times are milliseconds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
-from jobs.queue.policy.host import CLOCK_SKEW, Allowance, HostNews, Probing, with_slack
+from config.retry_rules import Rules
+from config.settings import RetrySettings
+from jobs.queue.policy.records import HOUR, HostNews, Past
 
-if TYPE_CHECKING:  # `recrawl --help` lists the reasons, and should not wait for pydantic
-    from config.retry_rules import Rules
-    from config.settings import RetrySettings
-
-Reason = Literal["rule", "paused", "parked", "cooldown", "backoff", "probing", "host_limit"]
-REASONS: tuple[Reason, ...] = get_args(Reason)  # Where several apply, the first counts.
+Probing = tuple[int, ...] | Literal["auto"]  # or the user's own waits between probes, of which the last repeats
 _JITTER = 0.375  # Under `auto` a backoff ends up to this share early, so that URLs which failed together come apart.
-
-
-class Past(NamedTuple):
-    """A URL's failed retries."""
-
-    failures: int = 0
-    attempts: int = 0  # those of them that count towards parking
-    released_at: int = 0  # of the last
-
-
-NO_PAST = Past()
+_MOST_SLACK = HOUR + HOUR // 12
 
 
 class RetryLimits(NamedTuple):
@@ -39,39 +26,10 @@ class RetryLimits(NamedTuple):
     cap_rule: int = 0  # the line of a rule whose cap is for only those URLs of a host that have some error
 
 
-def decide(crc: int, past: Past, limits: RetryLimits, allowance: Allowance | None, now: int) -> Reason | None:
-    """Why a URL is held, by its own past and its slot. One that is held for `probing` may still get a turn."""
-    if not limits.release:
-        return "rule"
-    if past.failures:
-        if 0 < limits.max_attempts <= past.attempts or 0 < limits.max_failures <= past.failures:
-            return "parked"
-        if past.released_at - CLOCK_SKEW <= now < backoff_end(crc, past, limits):
-            return "backoff"
-    return "probing" if allowance and next_slot(crc, allowance.period, allowance.slots_since) > now else None
-
-
-def backoff_end(crc: int, past: Past, limits: RetryLimits) -> int:
-    """Rule 1: each failed retry is followed by a longer wait."""
-    failures, waits = past.failures, limits.backoff
-    if not (failures and waits):
-        return 0
-    wait = waits[failures - 1 if failures < len(waits) else -1]
-    return past.released_at + int(wait * (1 - limits.jitter * draw(crc, failures)))
-
-
-def next_slot(crc: int, period: int, after: int) -> int:
-    """A slot of a longer period is also one of each shorter period, so no change of period can make a URL miss all."""
-    return after + period - (after - crc * 1000) % period
-
-
-def draw(crc: int, failures: int) -> float:
-    """A number from 0 to 1 that is the URL's own, and is new after each failure."""
-    return crc * (failures + 1) * 40503 % 65521 / 65521
-
-
 class Policy:
-    def __init__(self, settings: "RetrySettings", rules: "Rules") -> None:
+    """The retry settings and the file of rules, together."""
+
+    def __init__(self, settings: RetrySettings, rules: Rules) -> None:
         self.rules, probe = rules, settings.retry_probe
         self.probing: Probing | None = _in_ms(probe) if isinstance(probe, tuple) else probe
         self.limits = RetryLimits(
@@ -121,13 +79,9 @@ class Policy:
         return limits._replace(rules=tuple(sorted(set(lines.values()))))
 
 
-def by_reason(held: Mapping[str, int]) -> dict[str, int]:
-    """Counts of held URLs as they are shown: for every reason, in a fixed order."""
-    return {reason: held.get(reason, 0) for reason in REASONS}
-
-
-def held_text(held: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {reason}" for reason, count in by_reason(held).items() if count)
+def with_slack(wait: int) -> int:
+    """Shorten a wait a little, so that `1d` means tomorrow's run, also on a day of 23 hours or after a late start."""
+    return wait - min(_MOST_SLACK, wait // 10)
 
 
 def _in_ms(waits: Iterable[timedelta]) -> tuple[int, ...]:
