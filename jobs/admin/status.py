@@ -13,9 +13,9 @@ from jobs.errors import Denied, MappingError
 from jobs.queue.ledger.host_states import count_down
 from jobs.queue.reset import ResetJob
 from jobs.result import Counts, Outcomes, Run
-from jobs.run.announce import preview
 from jobs.run.health import JobHealth, health_of_jobs
 from jobs.run.job import Job
+from jobs.run.registry import preview
 from jobs.run.settings_drift import THE_DAEMONS, find_conflict
 from jobs.state.daemons import DaemonRecord
 from jobs.state.history import recent_runs

@@ -16,13 +16,14 @@ from jobs.errors import TRANSIENT
 from jobs.result import Run
 from jobs.run.plan import LONGEST_WAIT
 from jobs.state.history import prune, record_end
-from jobs.state.job_states import dump_failure, update_job
+from jobs.state.job_states import dump_failure, lock_job
 from jobs.state.leases import renew_process_lease
 from jobs.state.runs import insert_run
 from jobs.state.schema import JOB_STATES
 from jobs.state.snapshot import JobState
 from jobs.state.store import StateStore
 from jobs.state.tables import State
+from jobs.state.transitions import Changes, on_success, on_trouble
 
 log = structlog.get_logger()
 _RENEW_EVERY, _LEASE = 5, timedelta(seconds=15)
@@ -106,9 +107,10 @@ class LocalRecorder:
         job, key = JobState(name=run.job, queues=(state.queue,)), (run.job, run.started_at)
 
         def end(conn: sa.Connection) -> None:
-            update_job(state, conn, job, job=run.job)  # It locks the job's row, so that replicas take turns here.
+            lock_job(state, conn, run.job)  # so that replicas take turns here
             stored = replace(run, id=self._run_ids[key])
-            record_end(state, conn, job, stored, is_trouble=is_trouble, is_the_jobs_success=run.state == "success")
+            changes = on_trouble(stored) if is_trouble else Changes()
+            record_end(state, conn, job, stored, on_success(stored) if run.state == "success" else changes)
             prune(state, conn, job, self._limit)
 
         if key not in self._run_ids:

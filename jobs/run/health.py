@@ -56,8 +56,8 @@ def _judged(decision: Decision, snapshot: Snapshot, now: datetime) -> JobHealth:
     up_since = snapshot.daemons[0].started_at if snapshot.daemons else now
     if job.running_on:
         health = _while_running(job, up_since, now)
-    elif times := job.in_line:
-        health = _while_in_line(decision, _lateness(job, times, up_since, now))
+    elif times := job.queued:
+        health = _while_queued(decision, _lateness(job, times, up_since, now))
     else:
         health = _while_idle(job, up_since, now)
     return health or (JobHealth(job, "stalled", job.stall) if job.stall else JobHealth(job))
@@ -77,7 +77,7 @@ def _while_running(job: JobState, up_since: datetime, now: datetime) -> JobHealt
     return JobHealth(job, "failing", f"{opening} {HANGING}", job.running_on)
 
 
-def _while_in_line(decision: Decision, late: timedelta) -> JobHealth | None:
+def _while_queued(decision: Decision, late: timedelta) -> JobHealth | None:
     if late <= (LONGEST_WAIT if decision.action == "wait" else OVERDUE_AFTER):
         return None
     why = "No run is under way. Check that a daemon is running, and read its log."

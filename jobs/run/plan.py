@@ -4,7 +4,7 @@ They rest on two facts. Running a job on time is what cron did, and leaving out 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Literal
 
@@ -12,29 +12,31 @@ from config.times import format_duration
 from jobs.errors import OUT_OF_TURN, TOO_LATE, Unreachable
 from jobs.result import Failure, Run
 from jobs.state.snapshot import GRACE, DueTimes, JobState, Snapshot
+from jobs.state.transitions import Changes, on_due, on_left_out, on_missed
 
 LONGEST_WAIT = timedelta(hours=1)
 _SHORT_WAIT = 60  # seconds between two tries, for which a run that has lost its connection keeps its place
 
-PlaceInLine = tuple[datetime, int, tuple[str, ...]]
+Place = tuple[datetime, int, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
 class Decision:
-    job: JobState  # once its new times have joined the line
+    job: JobState  # with a waiting run for any times that have just come
+    changes: Changes = field(default_factory=Changes)  # to store, unless the run starts
     action: Literal["start", "wait", "leave out"] | None = None  # for its waiting run, if it has one
     reason: str = ""  # why that run waits, as a sentence
     waiting_for: str | None = None  # the job that is in its way
     refusal: Failure | None = None  # why that run is left out
-    missed: DueTimes | None = None  # the new times, if they came too late to join
+    missed: DueTimes | None = None  # the new times, if they came too late to get a run
 
 
 def plan(snapshot: Snapshot, now: datetime) -> dict[str, Decision]:
     """Decide what becomes of each of our jobs. Those of other queues count only as their neighbours."""
-    joined = [_join(job, now) for job in snapshot.jobs if not job.definition.is_local]
-    jobs = [decision.job for decision in joined]
-    line = [job for job in jobs if _holds_a_place(job, jobs, now)]
-    return {each.job.name: _decide(each, jobs, line, now) for each in joined if each.job.is_ours}
+    enqueued = [_enqueue(job, now) for job in snapshot.jobs if not job.definition.is_local]
+    jobs = [decision.job for decision in enqueued]
+    waiting = [job for job in jobs if _keeps_later_runs_waiting(job, jobs, now)]
+    return {each.job.name: _decide(each, jobs, waiting, now) for each in enqueued if each.job.is_ours}
 
 
 def missed_because(job: str, time: datetime, now: datetime) -> Failure:
@@ -54,30 +56,33 @@ def is_in_the_way(running: JobState, job: JobState, now: datetime) -> bool:
     return _share_a_table(running, job) and not has_run_whole_for_long
 
 
-def _join(job: JobState, now: datetime) -> Decision:
-    """Rule 1: on time, or not at all. Times that pass while a run waits collapse into it."""
-    if job.is_paused(now) or not (times := job.new_times(now)):
+def _enqueue(job: JobState, now: datetime) -> Decision:
+    """Rule 1: on time, or not at all."""
+    times = None if job.is_paused(now) else job.new_times(now)
+    if times is None:
         return Decision(job)
-    job = replace(job, served_until=times.last)
-    if _is_too_late_to_join(job, times, now):
-        return Decision(job, missed=times)
-    return Decision(replace(job, waiting=DueTimes((job.waiting or times).first, times.last)))
+    if _is_too_late(job, times, now):
+        return Decision(replace(job, **on_missed(times)), on_missed(times), missed=times)
+    changes = on_due(job, times)
+    return Decision(replace(job, **changes), changes)
 
 
-def _is_too_late_to_join(job: JobState, times: DueTimes, now: datetime) -> bool:
+def _is_too_late(job: JobState, times: DueTimes, now: datetime) -> bool:
     return not job.definition.catches_up and now - times.last > GRACE
 
 
-def _decide(joined: Decision, jobs: Sequence[JobState], line: Sequence[JobState], now: datetime) -> Decision:
-    job = joined.job
-    if not (times := job.in_line):
-        return joined
+def _decide(enqueued: Decision, jobs: Sequence[JobState], waiting: Sequence[JobState], now: datetime) -> Decision:
+    """Decide whether the job's waiting run starts, waits or is left out."""
+    job = enqueued.job
+    if not (times := job.queued):
+        return enqueued
 
     def wait(reason: str, other: JobState | None = None) -> Decision:
-        return replace(joined, action="wait", reason=reason, waiting_for=other.name if other else None)
+        return replace(enqueued, action="wait", reason=reason, waiting_for=other.name if other else None)
 
     def leave_out(code: str, cause: str, *first: str) -> Decision:
-        return replace(joined, action="leave out", refusal=_refusal(code, cause, *first, job.name))
+        changes, refusal = enqueued.changes | on_left_out(job), _refusal(code, cause, *first, job.name)
+        return replace(enqueued, changes=changes, action="leave out", refusal=refusal)
 
     resumed = job.run_to_resume
     if resumed and not job.can_resume(resumed):
@@ -91,7 +96,8 @@ def _decide(joined: Decision, jobs: Sequence[JobState], line: Sequence[JobState]
     if other := next((other for other in jobs if is_in_the_way(other, job, now)), None):
         which = "its previous run" if other is job else f"job {other.name}"
         return wait(f"It waits for {which}, which is running on {other.running_on}.", other)
-    if other := _first_ahead(job, _line_for_the_reset(job, jobs, line, now) if job.is_the_reset else line):
+    rivals = _that_may_delay_the_reset(job, jobs, waiting, now) if job.is_the_reset else waiting
+    if other := _first_ahead(job, rivals):
         return wait(f"It waits for job {other.name}, which uses the same table and is ahead of it.", other)
     needed = _needed_first(job, jobs, now)
     if other := next((other for other in needed if not other.running_on), None):
@@ -99,26 +105,26 @@ def _decide(joined: Decision, jobs: Sequence[JobState], line: Sequence[JobState]
         return leave_out(OUT_OF_TURN, cause, other.name)
     if needed:
         return wait(f"It only deletes, so it waits for job {needed[0].name} to succeed.", needed[0])
-    return replace(joined, action="start")
+    return replace(enqueued, action="start")
 
 
-def _first_ahead(job: JobState, line: Sequence[JobState]) -> JobState | None:
-    """Rule 2: in turn."""
-    ahead = (other for other in line if _share_a_table(other, job) and _place(other) < _place(job))
+def _first_ahead(job: JobState, waiting: Sequence[JobState]) -> JobState | None:
+    """Rule 2: in turn. Find the first of the waiting runs that is ahead of the job on one of its tables."""
+    ahead = (other for other in waiting if _share_a_table(other, job) and _place(other) < _place(job))
     return min(ahead, key=_place, default=None)
 
 
-def _line_for_the_reset(
-    reset: JobState, jobs: Sequence[JobState], line: Sequence[JobState], now: datetime
+def _that_may_delay_the_reset(
+    reset: JobState, jobs: Sequence[JobState], waiting: Sequence[JobState], now: datetime
 ) -> list[JobState]:
     """The waiting runs that may keep the reset waiting. Each may do so for five minutes at most."""
     is_late = now - _place(reset)[0] >= GRACE
     return [
         other
-        for other in line
+        for other in waiting
         if _place(other) < _place(reset)
         and not _began_long_ago(other.run_to_resume, now)
-        and (not is_late or _decide(Decision(other), jobs, line, now).action == "start")
+        and (not is_late or _decide(Decision(other), jobs, waiting, now).action == "start")
     ]
 
 
@@ -147,9 +153,9 @@ def _needed_first(job: JobState, jobs: Sequence[JobState], now: datetime) -> lis
     return list(filter(is_needed, jobs))
 
 
-def _holds_a_place(job: JobState, jobs: Sequence[JobState], now: datetime) -> bool:
-    """Whether it has a waiting run that later ones must wait for. None waits for a run that may never start."""
-    if not (times := job.in_line) or job.running_on or job.is_paused(now) or not job.has_daemon:
+def _keeps_later_runs_waiting(job: JobState, jobs: Sequence[JobState], now: datetime) -> bool:
+    """Rule 2, who is in the queue: nobody waits behind a run that may not start for long, or at all."""
+    if not (times := job.queued) or job.running_on or job.is_paused(now) or not job.has_daemon:
         return False
     resumed = job.run_to_resume
     if resumed and resumed.seconds_until_retry > (0 if _has_ended_by_itself(resumed) else _SHORT_WAIT):
@@ -160,12 +166,12 @@ def _holds_a_place(job: JobState, jobs: Sequence[JobState], now: datetime) -> bo
     return not (waits_for_a_long_statement or _has_waited_too_long(job, times, now))
 
 
-def _place(job: JobState) -> PlaceInLine:
+def _place(job: JobState) -> Place:
     """A run's place is the first time that it stands for, and a clean-up's is the last.
 
     A try that ends by itself gives that place up. The next try goes to the back, and a later time has its own place.
     """
-    times = job.waiting if job.waiting and _has_ended_by_itself(job.scheduled_run) else job.in_line
+    times = job.waiting if job.waiting and _has_ended_by_itself(job.scheduled_run) else job.queued
     assert times is not None
     time = times.last if job.definition.footprint.is_cleanup else times.first
     resumed = job.run_to_resume

@@ -20,9 +20,9 @@ from jobs.result import Counts, Failure, Report, Run, RunState
 from jobs.run.context import DatabaseWriter, DryRunWriter, RunContext, Writer
 from jobs.run.job import Job
 from jobs.run.lease_keeper import LeaseKeeper
-from jobs.run.line import Line
 from jobs.run.listener import Listener
 from jobs.run.plan import plan
+from jobs.run.run_queue import RunQueue
 from jobs.run.stop import Stop
 from jobs.state.checkpoint import Checkpoint
 from jobs.state.store import StateStore
@@ -50,7 +50,7 @@ class Runner:
     ) -> None:
         self._database, self._store, self._settings = database, store, settings
         self._liveness, self._listener, self._stop, self._clock = liveness, listener, stop, clock
-        self.line = Line(store, settings, listener, clock)
+        self.run_queue = RunQueue(store, settings, listener, clock)
 
     def run_due(self, job: Job, *, with_preflight: bool = False) -> Run | None:
         """Make a try at the job's waiting run, if it is its turn."""
@@ -60,15 +60,15 @@ class Runner:
                 job.preflight()
             return job.run(ctx)
 
-        line, began = self.line, time.monotonic()
-        line.announce()
-        snapshot = line.look()  # first without a lock, so that a standby delays nobody
+        run_queue, began = self.run_queue, time.monotonic()
+        run_queue.register_jobs()
+        snapshot = run_queue.snapshot()  # first without a lock, so that a standby delays nobody
         decisions = plan(snapshot, self._clock())
         is_its_turn = job.name in decisions and decisions[job.name].action == "start"
-        if not is_its_turn and line.is_settled(snapshot, decisions):
+        if not is_its_turn and run_queue.is_up_to_date(snapshot, decisions):
             return None
         with suppress(Busy):
-            if checkpoint := line.claim(job):
+            if checkpoint := run_queue.claim(job):
                 return self._run_and_record(job, work, checkpoint, began)
         return None
 
@@ -87,7 +87,7 @@ class Runner:
         """The run is claimed in scratch state, so it needs no lease and leaves no trace."""
         checkpoint = self._claim_by_hand(self._store.scratch(), job, only_host)
         run = self._try(job, job.dry_run, checkpoint, DryRunWriter(checkpoint), time.monotonic())
-        self.line.release(job)
+        self.run_queue.end_claim(job)
         run = replace(run, dry_run=True)
         self._listener.finished(run, Counts())
         return run
@@ -96,7 +96,7 @@ class Runner:
         deadline = time.monotonic() + _OTHER_JOB_PATIENCE
         while True:
             try:
-                return self.line.claim_by_hand(state, job, only_host=only_host, resumed=resumed)
+                return self.run_queue.claim_by_hand(state, job, only_host=only_host, resumed=resumed)
             except Busy as busy:
                 if busy.job == job.name or time.monotonic() > deadline or self._stop.wait(0.1):
                     raise
@@ -119,7 +119,7 @@ class Runner:
             writer = DatabaseWriter(self._database, checkpoint, self._stop)
             run = self._record(checkpoint, self._try(job, work, checkpoint, writer, began))
         finally:
-            self.line.release(job)
+            self.run_queue.end_claim(job)
         self._listener.finished(run, run.counts - checkpoint.run.counts)
         return run
 

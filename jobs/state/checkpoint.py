@@ -13,12 +13,12 @@ from jobs.errors import LeaseLost
 from jobs.position import Position
 from jobs.result import Counts, Run, StepResult
 from jobs.state.history import prune, record_end
-from jobs.state.job_states import update_job
+from jobs.state.job_states import store_changes
 from jobs.state.leases import Lease
 from jobs.state.postponed_keys import add_list, delete_list, delete_lists_of
 from jobs.state.runs import advance_run, read_runs
-from jobs.state.schema import JOB_STATES
 from jobs.state.snapshot import JobState
+from jobs.state.transitions import Changes, on_try_ended
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,7 @@ class Checkpoint:
 
     def note_unbatched_since(self, time: datetime | None) -> None:
         """Tell the jobs that are waiting since when this one has run whole statements. None is for batches."""
-        self.state.database.write(lambda conn: update_job(self.state, conn, self.job, unbatched_since=time))
+        self.state.database.write(lambda conn: store_changes(self.state, conn, self.job, Changes(unbatched_since=time)))
 
     def close(self, run: Run, history_limit: int) -> Run:
         """Record the end and give the lease back. Safe to repeat. The counts returned are the database's own."""
@@ -86,38 +86,13 @@ class Checkpoint:
             self.lease.give_back(conn)
             stored = next(iter(read_runs(state, conn, [run.id])), run)  # Somebody may have emptied the history.
             ended = replace(run, counts=stored.counts, outcomes=stored.outcomes)
-            record_end(
-                state,
-                conn,
-                job,
-                ended,
-                is_trouble=run.has_gone_wrong and (run.scheduled_at is not None or not self.is_manual),
-                is_the_jobs_success=run.state == "success" and not run.only_host and not self._is_for_an_earlier_time,
-                **self._changes_to_the_job(ended),
-            )
+            record_end(state, conn, job, ended, on_try_ended(job, ended, is_manual=self.is_manual))
             if has_tried_every_row and not run.scheduled_at:  # nothing resumes such a run
                 delete_lists_of(state, conn, [run.id])
             prune(state, conn, job, history_limit)
             return ended if run.report.last_step else replace(ended, steps=stored.steps)
 
         return state.database.write(write)
-
-    @property
-    def _is_for_an_earlier_time(self) -> bool:
-        """Whether this try only finishes a half-done run, so that the one which is waiting can begin."""
-        return not self.is_manual and self.job.waiting is not None
-
-    def _changes_to_the_job(self, run: Run) -> dict[str, object]:
-        changes: dict[str, object] = {"unbatched_since": None}
-        is_final = run.error is not None and run.error.is_final
-        if run.scheduled_at and (run.state == "success" or is_final):
-            changes["begun_first"] = None
-        if is_final and self._is_for_an_earlier_time:  # Each time earns the half-done run one more try.
-            changes |= {"waiting_first": None, "waiting_last": None}
-        if run.state == "success":
-            changes["scheduled_run_id" if run.scheduled_at else "manual_run_id"] = None
-            changes["rows_affected"] = self.state.table(JOB_STATES).c.rows_affected + run.counts.rows_affected
-        return changes
 
     def _write(self, conn: sa.Connection, progress: Progress) -> dict[int, str]:
         has_news = progress.position or progress.steps or progress.counts != Counts()

@@ -27,7 +27,7 @@ class Definition:
 
     @property
     def catches_up(self) -> bool:
-        """Whether a time joins the line however late."""
+        """Whether a time gets its run however late."""
         if self.catch_up is not None:
             return self.catch_up
         return self.schedule.after is not None and not self.footprint.is_cleanup

@@ -10,13 +10,14 @@ from config.times import EPOCH
 from jobs.errors import ORPHANED
 from jobs.result import Failure, Run
 from jobs.state.job_days import add_runs
-from jobs.state.job_states import dump_failure, trigger_followers, update_job
+from jobs.state.job_states import store_changes, trigger_followers
 from jobs.state.leases import live_holders
 from jobs.state.postponed_keys import delete_lists_of
-from jobs.state.runs import delete_runs, end_run, newest_runs, read_runs, storable
-from jobs.state.schema import JOB_STATES, RUNS
+from jobs.state.runs import delete_runs, end_run, newest_runs, read_runs
+from jobs.state.schema import RUNS
 from jobs.state.snapshot import JobState
 from jobs.state.tables import State
+from jobs.state.transitions import Changes
 
 KEPT_OF_A_GONE_JOB = timedelta(days=90)
 _PRUNED_AT_ONCE = 500
@@ -44,40 +45,13 @@ def orphaned(run: Run) -> Run:
     return replace(run, state="interrupted", error=_ORPHANED)
 
 
-def record_end(
-    state: State,
-    conn: sa.Connection,
-    job: JobState,
-    run: Run,
-    *,
-    is_trouble: bool = False,
-    is_the_jobs_success: bool = False,
-    **changes: object,
-) -> None:
-    """Store how a try has ended, in its run and in its job, with further `changes` to the job. It is safe to repeat."""
+def record_end(state: State, conn: sa.Connection, job: JobState, run: Run, changes: Changes) -> None:
+    """Store how a try has ended, in its run and in its job, and the `changes` that follow. It is safe to repeat."""
     if not end_run(state, conn, run):
         return
-    tries = state.table(JOB_STATES).c[f"tries_{run.status}"]
-    changes |= {tries.name: tries + 1, "last_rows": run.counts.rows_affected}
-    if is_trouble:
-        changes["failure"] = dump_failure(as_stored(run))
-    # Our clock may be behind that of the replica which began the run.
-    succeeded_at = max(filter(None, (run.finished_at, run.scheduled_at)), default=run.started_at)
-    if is_the_jobs_success:
-        changes |= {
-            "last_success_at": succeeded_at,
-            "first_trigger_at": None,
-            "failure": None,
-            "stall": run.report.stall,
-        }
-        changes |= {} if run.scheduled_at else {"succeeded_by_hand_at": succeeded_at}
-    update_job(state, conn, job, **changes)
-    if is_the_jobs_success:
+    store_changes(state, conn, job, changes, ended_try=run, closed_runs=[run] if run.state == "success" else [])
+    if succeeded_at := changes.get("last_success_at"):
         trigger_followers(state, conn, job, succeeded_at)
-
-
-def as_stored(run: Run) -> Run:
-    return replace(run, error=run.error and run.error._replace(message=storable(run.error.message)))
 
 
 def prune(state: State, conn: sa.Connection, job: JobState, limit: int) -> None:

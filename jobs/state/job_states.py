@@ -1,4 +1,4 @@
-"""`recrawl_job_states`: each job's definition, pause, place in line and totals. A snapshot is read from here.
+"""`recrawl_job_states`: each job's definition, pause, waiting run and totals. A snapshot is read from here.
 
 An SQL job that several queues share has a row in each, and every write goes to all of them.
 """
@@ -11,17 +11,17 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from config.schedule import Schedule
 from config.times import to_ms
 from jobs.db.dialect import Value
 from jobs.result import ENDINGS, Report, Run
 from jobs.state.daemons import DaemonRecord, live_daemons
 from jobs.state.definitions import Definition
 from jobs.state.leases import Holder
-from jobs.state.runs import read_runs
+from jobs.state.runs import read_runs, storable
 from jobs.state.schema import JOB_STATES, LEASES
 from jobs.state.snapshot import DueTimes, JobState, Snapshot
 from jobs.state.tables import State
+from jobs.state.transitions import Changes
 
 UNTIL_RESUMED = datetime(9999, 1, 1, tzinfo=UTC)
 _DEFINITION, _RUN = TypeAdapter(Definition), TypeAdapter(Run)
@@ -144,48 +144,48 @@ def join_twin(state: State, conn: sa.Connection, job: JobState) -> None:
         conn.execute(jobs.update().where(state.ours(jobs, job.name)).values(values))
 
 
-def with_schedule_from(job: JobState, since: datetime, now: datetime) -> JobState:
-    """The job once a daemon has it. A new or changed schedule makes up for no time from before `since`."""
-    schedule, known = job.schedule, job.scheduled_since
-    if known and schedule.is_respelling_of(job.schedule_identity or "off", since=known, now=now):
-        return replace(job, schedule_identity=schedule.identity)
-    earlier = Schedule.of_identity(job.schedule_identity or "off")
-    as_it_was = replace(job, definition=replace(job.definition, when=earlier.text, zone=str(earlier.zone)))
-    return replace(
-        job,
-        schedule_identity=schedule.identity,
-        scheduled_since=since,
-        last_trigger_at=None,
-        first_trigger_at=None if schedule.is_off or schedule.after else as_it_was.behind_since_any_schedule(since),
-        waiting=None if schedule.is_off else job.waiting,
-        begun=None if schedule.is_off else job.begun,
-        failure=None if schedule.is_off else job.failure,
-    )
+def store_changes(
+    state: State,
+    conn: sa.Connection,
+    job: JobState,
+    changes: Changes,
+    *,
+    ended_try: Run | None = None,
+    closed_runs: Sequence[Run] = (),
+) -> None:
+    """Store a transition. The job's totals get `ended_try`, and the rows of the runs that it lets go of."""
+    jobs = state.table(JOB_STATES)
+    values: dict[str, object] = {name: value for name, value in changes.items() if name in jobs.c}
+    if "waiting" in changes:
+        values["waiting_first"], values["waiting_last"] = changes["waiting"] or (None, None)
+    if "begun" in changes:
+        values["begun_first"] = changes["begun"] and changes["begun"].first
+    if "scheduled_run" in changes:
+        values["scheduled_run_id"] = changes["scheduled_run"] and changes["scheduled_run"].id
+    if "manual_run" in changes:
+        values["manual_run_id"] = changes["manual_run"] and changes["manual_run"].id
+    if "failure" in changes:
+        values["failure"] = dump_failure(changes["failure"])
+    if ended_try:
+        tries = jobs.c[f"tries_{ended_try.status}"]
+        values |= {tries.name: tries + 1, "last_rows": ended_try.counts.rows_affected}
+    if closed_runs:
+        values["rows_affected"] = jobs.c.rows_affected + sum(run.counts.rows_affected for run in closed_runs)
+    if values:
+        conn.execute(jobs.update().where(jobs.c.queue.in_(job.queues), jobs.c.job == job.name).values(values))
 
 
-def store_schedule(state: State, conn: sa.Connection, job: JobState) -> None:
-    triggers = {"last_trigger_at": job.last_trigger_at, "first_trigger_at": job.first_trigger_at}
-    schedule = {"schedule_identity": job.schedule_identity, "scheduled_since": job.scheduled_since}
-    update_job(state, conn, job, failure=dump_failure(job.failure), **schedule, **triggers, **place_in_line(job))
-
-
-def store_times(state: State, conn: sa.Connection, job: JobState) -> None:
-    """Store every time of the job: those of its schedule, and its successes."""
-    store_schedule(state, conn, job)
-    update_job(state, conn, job, last_success_at=job.last_success_at, succeeded_by_hand_at=job.succeeded_by_hand_at)
-
-
-def place_in_line(job: JobState) -> dict[str, datetime | None]:
-    """The columns that say which of its times are served, waiting and begun."""
-    first, last = job.waiting or (None, None)
-    begun_first = job.begun.first if job.begun else None
-    return {"served_until": job.served_until, "waiting_first": first, "waiting_last": last, "begun_first": begun_first}
+def lock_job(state: State, conn: sa.Connection, name: str) -> None:
+    """Lock the job's row until this transaction ends."""
+    jobs = state.table(JOB_STATES)
+    conn.execute(jobs.update().where(state.ours(jobs, name)).values(job=name))
 
 
 def dump_failure(run: Run | None) -> str | None:
     if run is None:
         return None
-    brief = replace(run, report=Report(last_output=run.report.last_output))
+    error = run.error and run.error._replace(message=storable(run.error.message))
+    brief = replace(run, error=error, report=Report(last_output=run.report.last_output))
     return _RUN.dump_json(brief, include=_KEPT_OF_A_FAILURE, exclude_defaults=True).decode()
 
 
@@ -197,11 +197,3 @@ def trigger_followers(state: State, conn: sa.Connection, job: JobState, succeede
     time = sa.case((last >= at, last + 1), else_=at)
     followers = jobs.update().where(jobs.c.queue.in_(job.queues), jobs.c.schedule_identity == f"@after {job.name}")
     conn.execute(followers.values(last_trigger_at=time, first_trigger_at=sa.func.coalesce(jobs.c.first_trigger_at, at)))
-
-
-def update_job(state: State, conn: sa.Connection, job: JobState, /, **values: object) -> bool:
-    """Returns whether the job has a row."""
-    jobs = state.table(JOB_STATES)
-    return bool(
-        conn.execute(jobs.update().where(jobs.c.queue.in_(job.queues), jobs.c.job == job.name).values(values)).rowcount
-    )

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import NamedTuple
@@ -27,6 +27,8 @@ class DueTimes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class JobState:
+    """One row of `recrawl_job_states`, with its lease and its open runs. `transitions.py` has all that changes it."""
+
     name: str
     queues: tuple[str, ...] = ()  # An SQL job that has the same name and text in several queues is one job.
     definition: Definition = field(default_factory=Definition)
@@ -44,8 +46,8 @@ class JobState:
     last_trigger_at: datetime | None = None
     first_trigger_at: datetime | None = None
 
-    served_until: datetime | None = None  # the last time that has joined the line, or has been missed
-    waiting: DueTimes | None = None  # of the run that has joined the line, and has not begun
+    served_until: datetime | None = None  # the last time that has had a waiting run, or has been missed
+    waiting: DueTimes | None = None  # of the run that waits for its first try
     begun: DueTimes | None = None  # of `scheduled_run`, unless that is over
     scheduled_run: Run | None = None  # the last one, unless it has succeeded
     manual_run: Run | None = None  # likewise
@@ -70,6 +72,11 @@ class JobState:
         return self.name == RESET
 
     @property
+    def is_registered(self) -> bool:
+        """Whether a daemon has stored its schedule, and its lease if it needs one."""
+        return self.scheduled_since is not None and (self.definition.is_local or self.lease_token is not None)
+
+    @property
     def running_run(self) -> Run | None:
         return next((run for run in self.open_runs if run.state == "running"), None)
 
@@ -83,8 +90,8 @@ class JobState:
         return [run for run in (self.scheduled_run, self.manual_run) if run]
 
     @property
-    def in_line(self) -> DueTimes | None:
-        """The times of the run that is waiting. One that was interrupted is waiting again."""
+    def queued(self) -> DueTimes | None:
+        """The times of the run that waits for its turn, be it for its first try or for a further one."""
         if self.running_on or not self.begun:
             return self.waiting
         return DueTimes(self.begun.first, (self.waiting or self.begun).last)
@@ -120,7 +127,7 @@ class JobState:
         return self.first_trigger_at or self.behind_since(now)
 
     def new_times(self, now: datetime) -> DueTimes | None:
-        """The times that have passed, and have neither joined the line nor been missed."""
+        """The times that have passed, and have neither had a waiting run nor been missed."""
         if self.scheduled_since is None:
             return None
         if self.schedule.after:
@@ -136,30 +143,10 @@ class JobState:
         return DueTimes(first_time, self.schedule.latest(after=served, until=now) or first_time)
 
     def has_times_from_the_future(self, now: datetime) -> bool:
-        """If even its schedule began in the future, it is rather our own clock that is wrong."""
+        """Whether a clock was ahead. If even the schedule began in the future, it is rather ours that is behind."""
         failed_at = self.failure.started_at if self.failure else None
         times = [time for time in (self.served_until, self.last_success_at, self.last_trigger_at, failed_at) if time]
         return bool(self._trusted([self.scheduled_since], now)) and self._trusted(times, now) != times
-
-    def without_the_future(
-        self, now: datetime, *, served_until: datetime | None, last_success_at: datetime | None
-    ) -> "JobState":
-        """The job as if the clock had not been ahead. The two times are the last in its history up to `now`."""
-
-        def past(time: datetime | None) -> datetime | None:
-            return time if time and time <= now else None
-
-        return replace(
-            self,
-            served_until=past(self.served_until) or served_until,
-            last_success_at=past(self.last_success_at) or last_success_at,
-            succeeded_by_hand_at=past(self.succeeded_by_hand_at),
-            last_trigger_at=past(self.last_trigger_at),
-            first_trigger_at=past(self.first_trigger_at),
-            waiting=self.waiting if self.waiting and past(self.waiting.last) else None,
-            begun=self.begun if self.begun and past(self.begun.last) else None,
-            failure=self.failure if self.failure and past(self.failure.started_at) else None,
-        )
 
     def _trusted(self, times: Sequence[datetime | None], now: datetime) -> list[datetime]:
         """Leave out the times that lie far ahead. They came from a clock that was wrong, and count for nothing."""

@@ -11,8 +11,8 @@ from config.times import EPOCH, format_duration, utc_now
 from config.wording import counted
 from jobs.catalog import find_job
 from jobs.result import Counts, Outcomes, Run
-from jobs.run.announce import preview
 from jobs.run.plan import plan
+from jobs.run.registry import preview
 from jobs.state.history import recent_runs
 from scheduler.cli.connecting import connect_as_the_daemon
 from scheduler.cli.runs import outcomes_text, run_json, state_text, step_lines

@@ -14,7 +14,7 @@ from jobs.catalog import find_job
 from jobs.errors import DatabaseError, LoginRefused, NoSuchTable, Unreachable, WouldStopSubscribers
 from jobs.queue.ledger.paused_hosts import pause_hosts
 from jobs.queue.tables.hosts import Host
-from jobs.run.announce import set_pause
+from jobs.run.registry import set_pause
 from jobs.state.job_states import UNTIL_RESUMED
 from jobs.state.migrate import REVISIONS
 from scheduler.cli.connecting import Connected, connect_as_the_daemon, warn_of_drift

@@ -121,7 +121,7 @@ class DatabaseJobs:
         try:
             with _reporting_bugs():
                 self._preflight_at_start(jobs)
-                self._runner.line.announce()
+                self._runner.run_queue.register_jobs()
         except RecrawlError as error:
             can_go_on = self._has_work([job for job in jobs if job.is_local]) and not isinstance(error, SettingsError)
             if isinstance(error, Bug):
@@ -151,7 +151,7 @@ class DatabaseJobs:
     def settle(self) -> None:
         """A task. It lets a time join the line also while the job's own task is at work."""
         try:
-            self._runner.line.settle()
+            self._runner.run_queue.enqueue_due()
         except RecrawlError as error:
             self._outage.failed(_SETTLING, error)
         else:

@@ -6,9 +6,9 @@ from threading import Event
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.result import Counts, Outcomes, Run
-from jobs.run.line import Line
 from jobs.run.listener import Listener
 from jobs.run.plan import plan
+from jobs.run.run_queue import RunQueue
 from scheduler.daemon.job_list import JobList
 from scheduler.daemon.monitor import Monitor
 from scheduler.daemon.registration import Registration
@@ -31,9 +31,9 @@ class DatabaseWatch(Listener):
         self._recorded_as_failing: Collection[str] = frozenset()
         self._was_read = False
 
-    def start(self, line: Line, settle: Callable[[], None]) -> None:
+    def start(self, run_queue: RunQueue, settle: Callable[[], None]) -> None:
         self._timetable.add(Task(name=_SETTLE, work=settle))
-        self._timetable.begin(Task(name=_LOOK, work=lambda: self._look(line)))
+        self._timetable.begin(Task(name=_LOOK, work=lambda: self._look(run_queue)))
 
     def start_with_tables(self) -> None:
         """Call it once our tables are there."""
@@ -54,9 +54,9 @@ class DatabaseWatch(Listener):
         if added.rows_affected or added.cooldowns_expired or run.report.outcomes_noted != Outcomes():
             self._timetable.wake(_COUNT_URLS)
 
-    def _look(self, line: Line) -> float:
+    def _look(self, run_queue: RunQueue) -> float:
         """One snapshot serves all the jobs, so an idle one need not poll."""
-        was_read, self._was_read = self._was_read, self.monitor.read(line)
+        was_read, self._was_read = self._was_read, self.monitor.read(run_queue)
         own = [job.name for job in self._job_list.jobs if not job.is_local]
         if not self._was_read:
             for name in own if was_read else ():  # so that they report the database
@@ -67,7 +67,7 @@ class DatabaseWatch(Listener):
         for name in own:
             if name in decisions and decisions[name].action == "start":
                 self._timetable.wake(name)
-        if not line.is_settled(snapshot, decisions):
+        if not run_queue.is_up_to_date(snapshot, decisions):
             self._timetable.wake(_SETTLE)
         self.queue_counter.note(snapshot)
         self.registration.compare_with(snapshot.daemons)

@@ -11,7 +11,7 @@ from config.errors import RecrawlError
 from config.times import utc_now
 from jobs.db.database import Database
 from jobs.errors import Bug, Contention, Denied, NoSuchTable, Unreachable
-from jobs.run.line import Line
+from jobs.run.run_queue import RunQueue
 from jobs.state.snapshot import JobState, Snapshot
 from jobs.state.store import StateStore
 
@@ -47,7 +47,7 @@ class Monitor:
         self._has_looked.set()
         return self.snapshot.ours.get(job, JobState(name=job)).is_paused(utc_now())
 
-    def read(self, line: Line) -> bool:
+    def read(self, run_queue: RunQueue) -> bool:
         """Read our tables, and return whether that gave a new snapshot."""
         self._asking_since, is_prepared = time.monotonic(), self._is_prepared.is_set()
         try:
@@ -55,7 +55,7 @@ class Monitor:
                 with self._database.connect() as conn:
                     conn.execute(sa.select(1))
             if is_prepared:
-                self.snapshot, self.has_snapshot = line.look(), True
+                self.snapshot, self.has_snapshot = run_queue.snapshot(), True
                 self._has_looked.set()
             self._answered, self._error = True, None
         except RecrawlError as error:

@@ -126,7 +126,7 @@ class Daemon:
         timetable.begin(Task(name=_RELOAD, work=self._reload_if_asked))
         self._reporting.start()
         if self._watch and self._recorder:
-            self._watch.start(self._runner.line, self._database_jobs.settle)
+            self._watch.start(self._runner.run_queue, self._database_jobs.settle)
             self._recorder.start()
             timetable.begin(Task(name=_PREPARE, work=self._prepare))
             self._database_jobs.has_tried.wait(_READY_WITHIN)
@@ -148,7 +148,7 @@ class Daemon:
     def _snapshot(self) -> Snapshot:
         """The last snapshot that was read, with what only this process knows."""
         stored = self._watch.monitor.snapshot if self._watch else Snapshot()
-        unread = [job for job in self._runner.line.own_jobs if job.name not in stored.ours]
+        unread = [job for job in self._runner.run_queue.own_jobs if job.name not in stored.ours]
         return self._own_runs.laid_over(replace(stored, jobs=[*stored.jobs, *unread]))
 
     def _readings(self) -> Readings:
@@ -198,7 +198,7 @@ class Daemon:
         """A run that is under way goes on, even if its job has gone."""
         jobs, now = self._job_list.jobs, utc_now()
         self._counters.start_at_zero(job.name for job in jobs)
-        self._runner.line.set_jobs(jobs)
+        self._runner.run_queue.set_jobs(jobs)
         before, self._scheduled = self._scheduled, {job.name for job in jobs}
         self._ever_scheduled |= self._scheduled
         for name in before - self._scheduled:

@@ -8,9 +8,9 @@ import pytest
 import sqlalchemy as sa
 
 from config.times import from_ms
-from jobs.run.announce import set_pause
 from jobs.run.health import health_of_jobs
 from jobs.run.listener import Listener
+from jobs.run.registry import set_pause
 from jobs.run.stop import Stop
 from jobs.state.job_states import UNTIL_RESUMED
 from tests.conftest import every_database, on_servers, only, own_server
@@ -44,8 +44,8 @@ class Replica:
         self.now, self.stop = now, Stop()
         self.jobs = {job.name: job for job in queue.jobs if not (job.is_local or job.schedule.is_off)}
         self.runner = queue.runner(listener or Listener(), self.stop, lambda: self.now)
-        self.runner.line.set_jobs(queue.jobs)
-        self.runner.line.announce()
+        self.runner.run_queue.set_jobs(queue.jobs)
+        self.runner.run_queue.register_jobs()
 
     def look(self, name):
         return self.runner.run_due(self.jobs[name])
@@ -61,7 +61,7 @@ class Replica:
 
     @property
     def troubles(self):
-        health = health_of_jobs(self.runner.line.look(), self.now)
+        health = health_of_jobs(self.runner.run_queue.snapshot(), self.now)
         return {name: each.message for name, each in health.items() if each.trouble}
 
 
@@ -336,7 +336,7 @@ def test_an_archive_that_had_to_wait_still_runs_before_the_purge(crawl, tmp_path
     with crawl.queue() as queue:
         replica = Replica(queue, at())
         replica.now = at(5, 1)
-        replica.runner.line.settle()  # It joins the line, and something else keeps it from starting.
+        replica.runner.run_queue.enqueue_due()  # It joins the line, and something else keeps it from starting.
         replica.settle(at(5, 11), at(23))
     assert crawl.sql("SELECT id FROM archive") == [(1,)]
     assert crawl.statuses() == []
@@ -351,7 +351,7 @@ def test_a_run_that_has_waited_for_an_hour_is_left_out_and_so_is_the_purge_after
     with crawl.queue() as queue:
         replica = Replica(queue, at())
         replica.now = at(5)
-        replica.runner.line.settle()
+        replica.runner.run_queue.enqueue_due()
         replica.settle(at(6, 1), at(23))
         assert "`recrawl run archive && recrawl run purge`" in replica.troubles["purge"]
     assert story(crawl) == [("archive", "05:00", "left_out"), ("purge", "23:00", "left_out")]
@@ -536,6 +536,6 @@ def test_real_daemons_do_what_the_plan_does_on_a_drawn_timeline(crawl, tmp_path,
                 daemons[number] = crawl.start("serve", **clock)
                 daemons[number].wait_log("database ready")
 
-            expected = {(run.line.name, run.time, run.state) for run in planned if run.ended <= minute}
+            expected = {(run.run_queue.name, run.time, run.state) for run in planned if run.ended <= minute}
             wait_for(lambda: len(stored() & expected) == len(expected), what=f"minute {minute}")  # noqa: B023
             assert stored() == expected

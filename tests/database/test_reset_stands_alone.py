@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from jobs.queue.ledger.paused_hosts import pause_hosts
 from jobs.queue.tables.hosts import Host
-from jobs.run.announce import set_pause
+from jobs.run.registry import set_pause
 from tests.conftest import every_database, on_servers, only, program
 from tests.database.test_order import PURGE, Replica, at, schedule_jobs, story, with_the_reset
 from tests.support.clock import fake_clock
@@ -54,7 +54,7 @@ def test_the_reset_runs_beside_a_batched_job_that_began_over_five_minutes_ago(cr
     with crawl.queue() as queue:
 
         def meanwhile():
-            replica.runner.line.settle()
+            replica.runner.run_queue.enqueue_due()
             for minute in (2, 6):
                 replica.now = at(5, minute)
                 seen.append(replica.look("reset") is not None)

@@ -148,7 +148,7 @@ def test_a_replica_that_stalls_before_it_has_the_lease_does_not_run_a_time_that_
     readings = iter([before_the_stall])
     with crawl.queue() as queue:
         runner = queue.runner(Listener(), Stop(), lambda: next(readings, after_it))
-        runner.line.set_jobs(queue.jobs)
+        runner.run_queue.set_jobs(queue.jobs)
         runner.run_due(queue.job("reset"))
     assert [run["scheduled_at"] for run in crawl.history()] == served == ["2027-01-01T14:00:00+00:00"]
 

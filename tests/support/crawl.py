@@ -13,8 +13,8 @@ from config.loading import load
 from config.times import EPOCH
 from jobs.assembly import Assembly
 from jobs.catalog import BUILT_IN_NAMES, all_jobs, find_job
-from jobs.run.announce import announce
 from jobs.run.listener import Listener
+from jobs.run.registry import register_jobs
 from jobs.run.stop import Stop
 from jobs.state.migrate import migration_sql
 from tests.support.processes import Process, environment
@@ -52,12 +52,12 @@ class Queue(Assembly):
 
     def install_at(self, time, *names):
         """As if a daemon had first had these jobs at that time."""
-        announce(self.state, [self.job(name) for name in names], since=time, now=time)
+        register_jobs(self.state, [self.job(name) for name in names], since=time, now=time)
 
     def run_due(self, name, now=None):
         """What a daemon that starts now does with that job."""
         runner = self.runner(Listener(), Stop(), lambda: now or datetime.now(UTC))
-        runner.line.set_jobs(self.jobs)
+        runner.run_queue.set_jobs(self.jobs)
         return runner.run_due(self.job(name))
 
 

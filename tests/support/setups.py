@@ -241,7 +241,7 @@ class World:
         """What a daemon that starts now does with the job, once any wait between tries is over."""
         self.crawl.sql("UPDATE recrawl_runs SET retry_at = 0")
         runner = self.runner(listener, stop)
-        runner.line.set_jobs([self.queue.job(job)])  # so that it waits for no other
+        runner.run_queue.set_jobs([self.queue.job(job)])  # so that it waits for no other
         try:
             return runner.run_due(self.queue.job(job))
         except Killed:

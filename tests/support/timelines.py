@@ -11,8 +11,8 @@ from datetime import UTC, datetime, timedelta
 from jobs.db.footprint import Footprint
 from jobs.result import Failure, Run
 from jobs.run import plan
+from jobs.state import transitions
 from jobs.state.definitions import Definition
-from jobs.state.job_states import with_schedule_from
 from jobs.state.leases import Holder
 from jobs.state.snapshot import JobState, Snapshot
 
@@ -167,7 +167,7 @@ def _draw_lines(chance):
 
 @dataclass
 class Played:
-    """One run, as the line in our tables would have it."""
+    """One run, as our tables would have it."""
 
     line: Line
     time: int  # the last that it stands for
@@ -183,7 +183,7 @@ class Played:
 
 
 class Daemons:
-    """Does with the plan's decisions what `jobs/run/line.py` does, in memory."""
+    """Does with the plan's decisions what `jobs/run/run_queue.py` does, in memory."""
 
     def __init__(self, timeline, seed=0):
         self.timeline, self.runs, self._chance = timeline, [], random.Random(seed)
@@ -222,7 +222,7 @@ class Daemons:
         if not job.schedule.after:
             edited = replace(job.definition, when=job.definition.when.removesuffix("* * *") + "1-20 * *")
             if edited.when.count(" ") == 4:
-                self._jobs[name] = with_schedule_from(replace(job, definition=edited), at(now - 1), at(now))
+                self._jobs[name] = _registered(replace(job, definition=edited), now - 1, now)
 
     def _jump(self, replica, now, ahead):
         """The clock is ahead for a moment, in which runs start, and those with nothing to do end."""
@@ -235,12 +235,14 @@ class Daemons:
         self._jobs_ahead = jobs_ahead
         for name, job in self._jobs.items():
             if job.has_times_from_the_future(at(now)):
-                real = [run for run in self.runs if run.line.name == name and not run.is_early]
-                self._jobs[name] = job.without_the_future(
+                real = [run for run in self.runs if run.run_queue.name == name and not run.is_early]
+                changes = transitions.on_clock_put_right(
+                    job,
                     at(now),
                     served_until=max((at(run.time) for run in real), default=None),
                     last_success_at=max((at(run.ended) for run in real if run.state == "success"), default=None),
                 )
+                self._jobs[name] = replace(job, **changes)
 
     def _work(self, run, now):
         line, timeline = run.line, self.timeline
@@ -254,11 +256,11 @@ class Daemons:
             self._end(run, now, "interrupted" if line.is_batched else "cut_off")
 
     def _end(self, run, now, state):
-        name = run.line.name
+        name = run.run_queue.name
         run.state, run.ended = state, now if run.next_try is None else run.ended
         job = replace(self._jobs[name], holder=None, unbatched_since=None)
         if state == "partial":
-            run.next_try, run.work_left = now + run.line.retry_wait, 1
+            run.next_try, run.work_left = now + run.run_queue.retry_wait, 1
         if state in ("interrupted", "partial"):
             error = Failure("interrupted" if state == "interrupted" else "rows_locked", "")
             stopped = replace(job.scheduled_run, state=state, finished_at=at(now), error=error)
@@ -279,7 +281,7 @@ class Daemons:
                 stored = replace(self._jobs[name].scheduled_run, seconds_until_retry=max(0, run.next_try - now) * 60)
                 self._jobs[name] = replace(self._jobs[name], scheduled_run=stored)
         decisions = plan.plan(Snapshot(list(self._jobs.values())), at(now))
-        busy = [each.job for each in decisions.values() if each.job.in_line or each.job.running_on]
+        busy = [each.job for each in decisions.values() if each.job.queued or each.job.running_on]
         for name, decision in decisions.items():
             self._jobs[name] = job = decision.job
             if job.waiting:
@@ -297,17 +299,17 @@ class Daemons:
             self.runs.append(Played(self._lines[job.name], minute_of(job.waiting.last), "left_out", ended=now))
         if not job.running_on:
             self._open.pop(job.name, None)
-        self._jobs[job.name] = replace(job, waiting=None, begun=job.begun if job.running_on else None)
+        self._jobs[job.name] = replace(job, **transitions.on_left_out(job))
 
     def _start(self, job, replica, now):
         line = self._lines[job.name]
         if not job.run_to_resume:
-            times = job.in_line
+            times = job.queued
             self._open[job.name] = Played(line, minute_of(times.last), began=now, work_left=line.takes)
             self._open[job.name].jobs_ahead = self._jobs_ahead[job.name, times.last]
             self.runs.append(self._open[job.name])
             stored = Run(job=job.name, state="running", scheduled_at=times.last, started_at=at(now))
-            job = replace(job, begun=times, waiting=None, scheduled_run=stored)
+            job = replace(job, **transitions.on_new_run(job, stored))
         run = self._open[job.name]
         run.state, run.replica = "running", replica
         if run.next_try is None:
@@ -325,7 +327,11 @@ def _new_job(line, rank):
     deletes = line.role in ("purge", "prune")
     footprint = Footprint(frozenset(line.tables), deletes=deletes, changes_rows=not deletes and line.role != "select")
     definition = Definition(when=line.when, rank=rank, catch_up=line.catch_up, footprint=footprint)
-    return with_schedule_from(JobState(name=line.name, definition=definition, lease=line.name), START, START)
+    return _registered(JobState(name=line.name, definition=definition, lease=line.name), 0, 0)
+
+
+def _registered(job, since, now):
+    return replace(job, **transitions.on_registered(job, at(since), at(now)))
 
 
 def under_cron(timeline, as_if_run=(), as_if_paused=()):
@@ -360,7 +366,7 @@ def lost_rows(effects):
 
 def effects_of(runs, end):
     """At their worst: a saver saves only what was there when it began, and a destroyer takes all until it ends."""
-    savers = [(run.began, 0, run.line) for run in runs if run.line.saves and has_tried_every_row(run)]
+    savers = [(run.began, 0, run.line) for run in runs if run.run_queue.saves and has_tried_every_row(run)]
     destroyers = [(run.ended or end, 1, run.line) for run in runs if has_destroyed(run)]
     return [(time, line) for time, _, line in sorted(savers + destroyers, key=lambda effect: effect[:2])]
 
@@ -370,4 +376,4 @@ def has_tried_every_row(run):
 
 
 def has_destroyed(run):
-    return run.line.destroys and run.began is not None and run.state != "failure"
+    return run.run_queue.destroys and run.began is not None and run.state != "failure"

@@ -7,9 +7,9 @@ from config.times import format_duration
 from jobs.assembly import Assembly
 from jobs.errors import StateError
 from jobs.result import Finding
-from jobs.run.announce import preview
 from jobs.run.job import Job
 from jobs.run.plan import Decision, missed_because, plan
+from jobs.run.registry import preview
 from jobs.state.snapshot import JobState
 
 
@@ -55,7 +55,7 @@ def _what_is_due(decision: Decision, now: datetime) -> str | None:
         return f"A time is not made up. {missed_because(decision.job.name, decision.missed.last, now).message}"
     if decision.refusal:
         return f"A run is left out. {decision.refusal.message}"
-    if times := decision.job.in_line:
+    if times := decision.job.queued:
         due = f"Its run was due {format_duration(now - times.last)} ago."
         return f"{due} {decision.reason or 'A daemon makes it up as soon as it starts.'}"
     return None

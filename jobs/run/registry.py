@@ -1,4 +1,4 @@
-"""Telling our tables of a process's jobs, and reading them as if that had been done."""
+"""Storing a process's jobs in our tables, and reading those tables as if that had been done."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,17 +12,16 @@ from jobs.state.job_states import (
     insert_jobs,
     join_twin,
     read_snapshot,
+    store_changes,
     store_definition,
-    store_schedule,
-    update_job,
-    with_schedule_from,
 )
 from jobs.state.leases import ORDER, ensure_lease, lock_order, own_lease_name
 from jobs.state.snapshot import JobState, Snapshot
 from jobs.state.tables import State
+from jobs.state.transitions import Changes, on_registered
 
 
-def announce(state: State, jobs: Sequence[Job], *, since: datetime | None, now: datetime) -> None:
+def register_jobs(state: State, jobs: Sequence[Job], *, since: datetime | None, now: datetime) -> None:
     """Store each job's definition and lease. A daemon's new schedules count from `since`.
 
     A run by hand gives None. It then only adds to the tables that a stored job uses, for others to keep away from.
@@ -38,12 +37,8 @@ def announce(state: State, jobs: Sequence[Job], *, since: datetime | None, now: 
         for job in own:
             known = stored[job.name]
             if since is None and known.lease:
-                footprint = known.definition.footprint | job.definition.footprint
-                job = (
-                    replace(known, definition=replace(known.definition, footprint=footprint))
-                    if known.has_daemon
-                    else job
-                )
+                both = replace(known.definition, footprint=known.definition.footprint | job.definition.footprint)
+                job = replace(known, definition=both) if known.has_daemon else job
             if job.fingerprint != known.fingerprint:
                 join_twin(state, conn, job)
             if (job.definition, job.fingerprint, job.lease) != (known.definition, known.fingerprint, known.lease):
@@ -62,19 +57,21 @@ def preview(state: State, jobs: Sequence[Job], now: datetime, *, with_tables: bo
     with state.database.connect() as conn:
         snapshot = read_snapshot(state, conn, list(own.values()))
 
-    def as_announced(job: JobState) -> JobState:
+    def as_registered(job: JobState) -> JobState:
         if not job.is_ours or job.name not in own:
             return job
-        return with_schedule_from(replace(job, definition=own[job.name].definition) if with_tables else job, now, now)
+        if with_tables:
+            job = replace(job, definition=own[job.name].definition)
+        return replace(job, **on_registered(job, now, now))
 
-    return replace(snapshot, jobs=list(map(as_announced, snapshot.jobs)))
+    return replace(snapshot, jobs=list(map(as_registered, snapshot.jobs)))
 
 
 def set_pause(state: State, job: str, until: datetime | None) -> None:
     def write(conn: sa.Connection) -> None:
         lock_order(state, conn)
         insert_jobs(state, conn, [job])
-        update_job(state, conn, read_snapshot(state, conn).ours[job], paused_until=until)
+        store_changes(state, conn, read_snapshot(state, conn).ours[job], Changes(paused_until=until))
 
     ensure_lease(state, ORDER)
     state.database.write(write)
@@ -92,7 +89,6 @@ def _store_schedules(
 ) -> None:
     stored = read_snapshot(state, conn, own).ours
     for job in (stored[each.name] for each in own):
-        if (scheduled := with_schedule_from(job, since, now)) != job:
-            store_schedule(state, conn, scheduled)
+        store_changes(state, conn, job, on_registered(job, since, now))
     if gone := [name for name, job in stored.items() if not job.has_daemon]:
         prune_gone_jobs(state, conn, gone, now)
