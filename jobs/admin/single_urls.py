@@ -74,7 +74,7 @@ def take_back(urls: UrlTable, hosts: HostList) -> int:
     change = Change(table=urls.table, key=urls.key, condition=urls.statuses.is_pending, write=write)
     rows = 0
     for keys in (keys for page in pending_pages(urls, hosts) for keys in chunks(page, _TAKEN_BACK_AT_ONCE)):
-        rows += urls.database.write(partial(change.lock_and_write, keys=keys)).rows
+        rows += urls.database.write(lambda conn: change.write_locked(conn, change.lock(conn, keys)))  # noqa: B023
         time.sleep(urls.database.dialect.rest_after(0))
     return rows
 

@@ -14,7 +14,7 @@ import structlog
 
 from config.database.url import MEMORY, DatabaseUrl
 from config.errors import SettingsError
-from jobs.db.dialect import Dialect, DriverConnection, Limits
+from jobs.db.dialect import Dialect, DriverConnection, Limits, commit
 from jobs.db.liveness import Liveness
 from jobs.db.pool import ConnectionPool
 from jobs.db.session import PlainSession
@@ -125,7 +125,18 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
+        """Begin a transaction. It is rolled back unless `commit` is called."""
         with self._checked_out(self._limits) as conn, self.dialect.transaction(conn, self._limits):
+            yield conn
+
+    @contextmanager
+    def long_transaction(self, while_waiting: Callable[[], None]) -> Iterator[sa.Connection]:
+        """The same for a write that goes through a whole table. It waits for locks, as it would under cron."""
+        with (
+            self._long_turn(LONG_TIMEOUT, while_waiting) as limits,
+            self._checked_out(limits) as conn,
+            self.dialect.transaction(conn, limits),
+        ):
             yield conn
 
     @contextmanager
@@ -135,16 +146,6 @@ class Database:
             self._long_turn(seconds, self._liveness.progress) as limits,
             self._checked_out(limits) as conn,
             self.dialect.reading(conn, limits),
-        ):
-            yield conn
-
-    @contextmanager
-    def long_transaction(self, while_waiting: Callable[[], None]) -> Iterator[sa.Connection]:
-        """A transaction for a write that goes through a whole table. It waits for locks, as it would under cron."""
-        with (
-            self._long_turn(LONG_TIMEOUT, while_waiting) as limits,
-            self._checked_out(limits) as conn,
-            self.dialect.transaction(conn, limits),
         ):
             yield conn
 
@@ -164,13 +165,16 @@ class Database:
         limits = Limits(statement=20, frozen=20, long_statement=LONG_TIMEOUT)  # A migration may copy millions of rows.
         with self._checked_out(limits) as conn, self.dialect.migration_lock(conn, limits):
             yield conn
+            commit(conn)
 
     def write(self, work: Callable[[sa.Connection], T]) -> T:
-        """`work` in a transaction, which is tried again while it meets locks."""
+        """Call `work` in a transaction, and commit. It is tried again while it meets locks."""
 
         def once() -> T:
             with self.transaction() as conn:
-                return work(conn)
+                result = work(conn)
+                commit(conn)
+            return result
 
         return retry_on_lock(once)
 

@@ -24,6 +24,7 @@ Command: TypeAlias = Literal["SELECT", "UPDATE", "DELETE"]
 Connect: TypeAlias = Callable[[], AbstractContextManager[sa.Connection]]
 Say: TypeAlias = Callable[[str], None]
 _ROWS_SHOWN, _LONGEST_VALUE = 10, 2000
+_IS_COMMITTED = "is_committed"
 SERVER_CODEC = "server_codec"  # an attribute of SQLAlchemy's dialect, where the server cannot store all of Unicode
 PREFIX_OPTION = "statement_prefix"  # an execution option: text to send in front of the statement
 
@@ -94,7 +95,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def transaction(self, conn: sa.Connection, limits: Limits) -> AbstractContextManager[None]:
-        """Commits on success. It hardly waits for locks, unless it is for a long statement."""
+        """Begin a transaction, which `commit` ends. It hardly waits for locks, unless it is for a long statement."""
 
     @abstractmethod
     def migration_lock(self, conn: sa.Connection, limits: Limits) -> AbstractContextManager[None]: ...
@@ -197,14 +198,19 @@ class Dialect(ABC):
 
 @contextmanager
 def begun(conn: sa.Connection, begin: str) -> Iterator[None]:
-    """A transaction that starts with the statement `begin`."""
+    """Start a transaction with the statement `begin`. It is rolled back unless `commit` is called."""
+    conn.info[_IS_COMMITTED] = False
     try:
         conn.exec_driver_sql(begin)
         yield
-        conn.exec_driver_sql("COMMIT")
-    except BaseException:
-        tidy_up(conn, "ROLLBACK")
-        raise
+    finally:
+        if not conn.invalidated and not conn.info[_IS_COMMITTED]:
+            tidy_up(conn, "ROLLBACK")
+
+
+def commit(conn: sa.Connection) -> None:
+    conn.exec_driver_sql("COMMIT")
+    conn.info[_IS_COMMITTED] = True
 
 
 def tidy_up(conn: sa.Connection, statement: str) -> None:

@@ -29,6 +29,7 @@ from jobs.db.dialect import (
     Say,
     Value,
     begun,
+    commit,
     explain,
     literals,
     show_rows,
@@ -280,10 +281,13 @@ class Postgres(Dialect):
             return next(kinds, errors.Unreachable)
         return errors.DatabaseError
 
-    def reading(self, conn: sa.Connection, limits: Limits) -> AbstractContextManager[None]:
+    @contextmanager
+    def reading(self, conn: sa.Connection, limits: Limits) -> Iterator[None]:
         # It takes a transaction to set limits that PgBouncer will not pass on to its other clients.
         lock_wait = _milliseconds(min(5, limits.statement / 2))
-        return self._limited(conn, limits, lock_wait=lock_wait, frozen=max(limits.frozen, limits.statement))
+        with self._limited(conn, limits, lock_wait=lock_wait, frozen=max(limits.frozen, limits.statement)):
+            yield
+            commit(conn)
 
     def transaction(self, conn: sa.Connection, limits: Limits) -> AbstractContextManager[None]:
         lock_wait = _milliseconds(limits.statement) if limits.long_statement else _BATCH_LOCK_WAIT

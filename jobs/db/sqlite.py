@@ -157,12 +157,11 @@ class SQLite(Dialect):
 
 @contextmanager
 def _immediate(conn: sa.Connection) -> Iterator[None]:
-    """A transaction that takes the write lock at once. Its ROLLBACK is the driver's, which knows if one is due."""
+    """Begin a transaction that takes the write lock at once. Its ROLLBACK is the driver's, which knows if one is due."""
     driver: DriverConnection = conn.connection.driver_connection
     conn.exec_driver_sql("BEGIN IMMEDIATE")
     try:
         yield
-        conn.exec_driver_sql("COMMIT")
     finally:
         if not conn.invalidated:
             driver.rollback()

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from functools import partial
 
 import sqlalchemy as sa
 import structlog
 
 from config.wording import counted
-from jobs.db.database import retry_on_lock
 from jobs.db.footprint import Footprint
 from jobs.db.key import load_keys
 from jobs.position import START
@@ -76,7 +74,7 @@ class CooldownJob(Job):
         throttle = Throttle(ctx, self._queue.throttles)
         for start in range(0, len(expired), _EXPIRY_BATCH):
             throttle.wait()
-            retry_on_lock(partial(_expire, ctx, cooldowns, expired[start : start + _EXPIRY_BATCH]))
+            _expire(ctx, cooldowns, expired[start : start + _EXPIRY_BATCH])
         return report
 
     def summary(self, result: Run) -> list[str]:
@@ -115,10 +113,10 @@ def _with_no_url_waiting(ctx: RunContext, urls: UrlTable, expired: list[Entry], 
 
 
 def _expire(ctx: RunContext, cooldowns: CooldownTable, entries: list[Entry]) -> None:
-    def write(conn: sa.Connection) -> Progress:
-        return Progress(counts=Counts(cooldowns_expired=cooldowns.expire(conn, entries)))
-
-    ctx.writer.commit(write, would=lambda: Progress(counts=Counts(cooldowns_expired=len(entries))))
+    if ctx.is_dry_run:
+        ctx.checkpoint.record(Progress(counts=Counts(cooldowns_expired=len(entries))))
+    else:
+        ctx.write(lambda conn: Progress(counts=Counts(cooldowns_expired=cooldowns.expire(conn, entries))))
 
 
 def _requeue_finding(urls: UrlTable) -> Finding:

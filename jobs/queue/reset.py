@@ -10,6 +10,7 @@ import structlog
 from config.times import format_duration, to_ms
 from config.wording import counted
 from jobs.db.database import retry_on_lock
+from jobs.db.dialect import commit
 from jobs.db.footprint import Footprint
 from jobs.db.key import load_keys
 from jobs.position import START, Position
@@ -178,17 +179,18 @@ def _release_in_one_statement(ctx: RunContext, queue: CrawlQueue, urls: UrlTable
     def done(rows: int) -> Progress:
         return Progress(counts=Counts(rows), position=Position(step=1))
 
-    def commit() -> None:
-        ctx.writer.commit_whole(
-            lambda conn: done(urls.release_all(conn)),
-            would=lambda: done(urls.count_matching()),
-            while_waiting=ctx.check_in,
-        )
+    def send() -> None:
+        with urls.database.long_transaction(while_waiting=ctx.check_in) as conn:
+            saved = ctx.checkpoint.save(conn, done(urls.release_all(conn)))
+            commit(conn)
+        ctx.checkpoint.confirm(saved)
 
-    if cursor_on(ctx, key=None) is None and ctx.checkpoint.position == START:
+    if ctx.is_dry_run:
+        ctx.checkpoint.record(done(urls.count_matching()))
+    elif cursor_on(ctx, key=None) is None and ctx.checkpoint.position == START:
         Throttle(ctx, queue.throttles).wait()
         ctx.checkpoint.note_unbatched_since(ctx.clock())
-        retry_on_lock(commit, urls.database.timeout)
+        retry_on_lock(send, urls.database.timeout)
     return Report()
 
 

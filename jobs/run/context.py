@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from threading import Event
 
 import sqlalchemy as sa
 
 from config.jobfiles.options import Options
 from config.times import format_duration
-from jobs.db.database import Database
+from jobs.db.database import Database, retry_on_lock
+from jobs.db.dialect import commit
 from jobs.db.liveness import Liveness
 from jobs.errors import Interrupted, TimedOut
 from jobs.run.lease_keeper import LeaseKeeper
@@ -21,45 +21,13 @@ from jobs.run.stop import Stop
 from jobs.state.checkpoint import Checkpoint, Progress
 from jobs.state.schema import JOB_STATES
 
-Write = Callable[[sa.Connection], Progress]
-
-
-class DatabaseWriter:
-    def __init__(self, database: Database, checkpoint: Checkpoint, stop: Event) -> None:
-        self._database, self._checkpoint, self._stop = database, checkpoint, stop
-
-    def commit(self, write: Write, *, would: Callable[[], Progress] = Progress) -> None:
-        """Call `write` in a transaction, and commit the progress that it returns. A dry run notes that of `would`."""
-        began = time.monotonic()
-        self._checkpoint.commit(self._database.transaction(), write)
-        self._stop.wait(self._database.dialect.rest_after(time.monotonic() - began))
-
-    def commit_whole(self, write: Write, *, would: Callable[[], Progress], while_waiting: Callable[[], None]) -> None:
-        """The same for a statement over a whole table, which may first have to wait for other such statements."""
-        self._checkpoint.commit(self._database.long_transaction(while_waiting), write)
-
-
-class DryRunWriter:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        """`checkpoint` is of a run in scratch state, which lives in memory."""
-        self._checkpoint = checkpoint
-
-    def commit(self, write: Write, *, would: Callable[[], Progress] = Progress) -> None:
-        self._checkpoint.record(would())
-
-    def commit_whole(self, write: Write, *, would: Callable[[], Progress], while_waiting: Callable[[], None]) -> None:
-        self._checkpoint.record(would())
-
-
-# Every write of a run goes through its writer, so a dry run is the same code with another writer.
-Writer = DatabaseWriter | DryRunWriter
-
 
 @dataclass(kw_only=True)
 class RunContext:
     job: str
     checkpoint: Checkpoint
-    writer: Writer
+    database: Database  # the crawler's
+    is_dry_run: bool  # Then the checkpoint is in memory, and the job must write nothing.
     listener: Listener
     clock: Callable[[], datetime]
     stop: Stop
@@ -70,9 +38,23 @@ class RunContext:
     _began: float = field(default_factory=time.monotonic)
     _pause_read_at: float = field(default_factory=time.monotonic)
 
-    @property
-    def is_dry_run(self) -> bool:
-        return isinstance(self.writer, DryRunWriter)
+    def write(self, work: Callable[[sa.Connection], Progress]) -> None:
+        """Call `work` in a short transaction, and commit it with the progress that it returns. It outlasts locks."""
+        assert not self.is_dry_run
+
+        def once() -> None:
+            began = time.monotonic()
+            with self.database.transaction() as conn:
+                saved = self.checkpoint.save(conn, work(conn))
+                commit(conn)
+            self.checkpoint.confirm(saved)
+            self.rest_after(time.monotonic() - began)
+
+        retry_on_lock(once)
+
+    def rest_after(self, seconds: float) -> None:
+        """On SQLite, let the crawler write after a transaction that took so long."""
+        self.stop.wait(self.database.dialect.rest_after(seconds))
 
     @cached_property
     def as_of(self) -> datetime:

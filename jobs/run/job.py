@@ -34,10 +34,10 @@ class Job(ABC):
 
     @abstractmethod
     def run(self, ctx: RunContext) -> Report:
-        """Do the work through `ctx.writer`, going on from `ctx.checkpoint`."""
+        """Do the work, going on from `ctx.checkpoint`."""
 
     def dry_run(self, ctx: RunContext) -> Report:
-        """`ctx.writer` writes nothing here, so most jobs need no code of their own for this."""
+        """Count what a run would do. The sweep obeys `ctx.is_dry_run`, so most jobs need no code of their own."""
         return self.run(ctx)
 
     def footprint(self) -> Footprint:

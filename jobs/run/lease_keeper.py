@@ -8,7 +8,7 @@ import structlog
 from config.errors import RecrawlError
 from jobs.db.liveness import Watch
 from jobs.errors import Contention, LeaseLost
-from jobs.state.checkpoint import Checkpoint, Progress
+from jobs.state.checkpoint import Checkpoint
 
 log = structlog.get_logger()
 
@@ -51,7 +51,7 @@ class LeaseKeeper:
             if not is_due or (self._job_thread and self._job_thread.is_stuck):
                 continue
             try:
-                self._checkpoint.commit(self._checkpoint.state.database.transaction(), lambda _: Progress())
+                self._checkpoint.renew_lease()
             except Contention:
                 self._locked_out_at = time.monotonic()
             except LeaseLost as lost:

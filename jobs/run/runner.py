@@ -17,7 +17,7 @@ from jobs.db.database import Database
 from jobs.db.liveness import Liveness
 from jobs.errors import ROWS_LOCKED, Bug, Busy, Contention, LeaseLost, ReadOnly, RowRefused, Unreachable
 from jobs.result import Counts, Failure, Report, Run, RunState
-from jobs.run.context import DatabaseWriter, DryRunWriter, RunContext, Writer
+from jobs.run.context import RunContext
 from jobs.run.job import Job
 from jobs.run.lease_keeper import LeaseKeeper
 from jobs.run.listener import Listener
@@ -86,7 +86,7 @@ class Runner:
     def dry_run(self, job: Job, *, only_host: str | None = None) -> Run:
         """The run is claimed in scratch state, so it needs no lease and leaves no trace."""
         checkpoint = self._claim_by_hand(self._store.scratch(), job, only_host)
-        run = self._try(job, job.dry_run, checkpoint, DryRunWriter(checkpoint), time.monotonic())
+        run = self._try(job, job.dry_run, checkpoint, time.monotonic(), is_dry_run=True)
         self.run_queue.end_claim(job)
         run = replace(run, dry_run=True)
         self._listener.finished(run, Counts())
@@ -116,20 +116,21 @@ class Runner:
 
     def _run_and_record(self, job: Job, work: Work, checkpoint: Checkpoint, began: float) -> Run:
         try:
-            writer = DatabaseWriter(self._database, checkpoint, self._stop)
-            run = self._record(checkpoint, self._try(job, work, checkpoint, writer, began))
+            run = self._record(checkpoint, self._try(job, work, checkpoint, began))
         finally:
             self.run_queue.end_claim(job)
         self._listener.finished(run, run.counts - checkpoint.run.counts)
         return run
 
-    def _try(self, job: Job, work: Work, checkpoint: Checkpoint, writer: Writer, began: float) -> Run:
+    def _try(self, job: Job, work: Work, checkpoint: Checkpoint, began: float, *, is_dry_run: bool = False) -> Run:
+        """Call the job while a thread renews the lease, and return the run as this try has left it."""
         self._listener.started(job.name)
         with LeaseKeeper(checkpoint, self._liveness.current()) as keeper:
             ctx = RunContext(
                 job=job.name,
                 checkpoint=checkpoint,
-                writer=writer,
+                database=self._database,
+                is_dry_run=is_dry_run,
                 listener=self._listener,
                 clock=self._clock,
                 stop=self._stop,

@@ -2,13 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from jobs.db.dialect import commit
 from jobs.errors import LeaseLost
 from jobs.position import Position
 from jobs.result import Counts, Run, StepResult
@@ -32,7 +33,17 @@ class Progress:
     revisited: int | None = None  # the id of the list that this commit came back to
 
 
+class Saved(NamedTuple):
+    """Progress that is written, and counts once its transaction has committed."""
+
+    progress: Progress
+    postponed: dict[int, str]  # its lists of keys, by their new ids
+    has_renewed: bool  # the lease
+
+
 class Checkpoint:
+    """How far a claimed run has got. `save` it in the transaction that does the work, and `confirm` it afterwards."""
+
     def __init__(self, lease: Lease, job: JobState, run: Run, postponed: dict[int, str], *, is_manual: bool) -> None:
         """`job` and `run` are as they were when this try began."""
         self.state, self.lease, self.job, self.run, self.is_manual = lease.state, lease, job, run, is_manual
@@ -40,38 +51,35 @@ class Checkpoint:
         self.renewed_at, self.renewed_for = time.monotonic(), lease.duration
         self._updating = threading.Lock()
 
-    def commit(
-        self,
-        transaction: AbstractContextManager[sa.Connection],
-        work: Callable[[sa.Connection], Progress],
-        *,
-        renews_lease: bool = True,
-    ) -> None:
-        """Do `work` in the crawler's database and note the progress that it returns: both happen, or neither.
+    def save(self, conn: sa.Connection, progress: Progress, *, renews_lease: bool = True) -> Saved:
+        """Write the progress in the caller's transaction, so that it commits with the work or not at all.
+
+        Raises LeaseLost if another process has taken the run over. That is the fence.
 
         Above READ COMMITTED, a long transaction cannot renew the lease, whose row has changed since it began. It is
-        still kept from committing late, because whoever takes the run over changes the run's row.
+        still fenced, because whoever takes the run over changes the run's row.
         """
-        if self.state.database.is_in_memory:  # with STATE_ENABLED=false there is no transaction across both
-            with transaction as conn:
-                progress = work(conn)
-            self.record(progress)
-            return
-        with transaction as conn:
-            progress = work(conn)
-            if renews_lease:
-                self.lease.renew(conn)
-            postponed = self._write(conn, progress)
-        self._committed(progress, postponed, has_renewed=renews_lease)
+        if self.state.database.is_in_memory:  # RECRAWL_STATE_ENABLED=false. `confirm` writes it there.
+            return Saved(progress, {}, has_renewed=False)
+        return self._write(conn, progress, renews_lease=renews_lease)
+
+    def confirm(self, saved: Saved) -> None:
+        """Bring this object up to date, after the COMMIT."""
+        if self.state.database.is_in_memory:
+            self.record(saved.progress)
+        else:
+            self._apply(saved)
 
     def record(self, progress: Progress) -> None:
-        """Note progress that changed none of the crawler's rows. An empty one just renews the lease."""
+        """Store progress that changed none of the crawler's rows, in a transaction of its own."""
+        self._apply(self.state.database.write(lambda conn: self._write(conn, progress, renews_lease=True)))
 
-        def write(conn: sa.Connection) -> dict[int, str]:
-            self.lease.renew(conn)
-            return self._write(conn, progress)
-
-        self._committed(progress, self.state.database.write(write), has_renewed=True)
+    def renew_lease(self) -> None:
+        """Try once, so that the caller hears of a lock."""
+        with self.state.database.transaction() as conn:
+            saved = self._write(conn, Progress(), renews_lease=True)
+            commit(conn)
+        self._apply(saved)
 
     def note_unbatched_since(self, time: datetime | None) -> None:
         """Tell the jobs that are waiting since when this one has run whole statements. None is for batches."""
@@ -94,21 +102,25 @@ class Checkpoint:
 
         return state.database.write(write)
 
-    def _write(self, conn: sa.Connection, progress: Progress) -> dict[int, str]:
+    def _write(self, conn: sa.Connection, progress: Progress, *, renews_lease: bool) -> Saved:
+        if renews_lease:
+            self.lease.renew(conn)
         has_news = progress.position or progress.steps or progress.counts != Counts()
         if has_news and not advance_run(self.state, conn, self.run, progress.counts, progress.position, progress.steps):
             raise LeaseLost
         if progress.revisited:
             delete_list(self.state, conn, progress.revisited)
-        return {add_list(self.state, conn, self.run.id, keys): keys for keys in progress.postponed}
+        postponed = {add_list(self.state, conn, self.run.id, keys): keys for keys in progress.postponed}
+        return Saved(progress, postponed, has_renewed=renews_lease)
 
-    def _committed(self, progress: Progress, postponed: dict[int, str], *, has_renewed: bool) -> None:
-        if has_renewed:
+    def _apply(self, saved: Saved) -> None:
+        progress = saved.progress
+        if saved.has_renewed:
             self.renewed_at, self.renewed_for = time.monotonic(), self.lease.duration
         with self._updating:  # two batches and a renewal may overlap
             self.counts += progress.counts
             self.position = progress.position or self.position
             self.steps = tuple(progress.steps or self.steps)
-            if progress.revisited or postponed:
-                self.postponed.pop(progress.revisited or 0, None)
-                self.postponed |= postponed
+            if progress.revisited:
+                self.postponed.pop(progress.revisited, None)
+            self.postponed |= saved.postponed

@@ -159,7 +159,7 @@ class Execution:
         inner = statements[1:-1] if begin else statements
         results[:] = [StepResult(line=begin.line, status="success")] if begin else []
 
-        def work(_: object) -> Progress:
+        with session.transaction(begin.text, commit.text) if begin and commit else session.transaction() as conn:
             for statement in inner:
                 self._send(session, statement, results)
             if commit is None or commit.verb in ("COMMIT", "END"):
@@ -168,10 +168,9 @@ class Execution:
                 self._watcher.raise_if_over()
             if commit:
                 results.append(StepResult(line=commit.line, status="success"))
-            return self._progress(block, results)
-
-        transaction = session.transaction(begin.text, commit.text) if begin and commit else session.transaction()
-        self._checkpoint.commit(transaction, work, renews_lease=self._database.dialect.has_one_writer)
+            renews_lease = self._database.dialect.has_one_writer
+            saved = self._checkpoint.save(conn, self._progress(block, results), renews_lease=renews_lease)
+        self._checkpoint.confirm(saved)
 
     def _send_at_most_once(self, session: PlainSession, block: PlannedBlock, results: list[StepResult]) -> None:
         step = block.statements[0].number

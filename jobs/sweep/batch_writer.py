@@ -1,7 +1,10 @@
-"""Writing one batch. It never waits for someone else's lock: what it cannot write now, it puts off."""
+"""Writing one batch. It never waits for someone else's lock: what it cannot write now, it puts off.
+
+`BatchWriter._commit_batch` is the transaction itself.
+"""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,7 +12,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from jobs.db.database import LOCK_PATIENCE, retry_on_lock
+from jobs.db.database import LOCK_PATIENCE
+from jobs.db.dialect import commit
 from jobs.db.key import Key, dump_keys
 from jobs.errors import Contention, RowRefused, TooSlow
 from jobs.result import Counts
@@ -29,11 +33,6 @@ class Place:
 
     progress: Progress  # what it adds to the checkpoint: a new cursor, or the end of a postponed list
     earlier: Future[None] | None = None  # a batch that is still under way, and must commit first
-
-
-class _Written(NamedTuple):
-    rows: int
-    missed: Sequence[Key] = ()  # keys that someone else had locked, or that no longer matched
 
 
 class _LockedOut(NamedTuple):
@@ -76,24 +75,13 @@ class BatchWriter:
         self._pace.shrink_to_one_row()
 
     def _write(self, batch: Batch, place: Place) -> None:
-        change = self._change
-
-        def in_one_statement(conn: sa.Connection) -> _Written:
-            return _Written(change.write_unless_locked(conn, change.key.among(batch.keys)))
-
-        def locking_first(conn: sa.Connection) -> _Written:
-            written, rows = change.lock_and_write(conn, batch.keys)
-            if batch.remember:
-                batch.remember(conn, written)
-            return _Written(rows, list(set(batch.keys).difference(written)) if len(written) < len(batch.keys) else [])
-
         # One statement will do where nobody needs to know which rows it wrote. If it meets a lock, lock first.
-        if change.can_skip_locking_read and batch.remember is None and not place.progress.revisited:
+        if self._change.can_skip_locking_read and batch.remember is None and not place.progress.revisited:
             with suppress(Contention):
-                self._commit(in_one_statement, place, batch.counts, keys=len(batch.keys))
+                self._commit_batch(batch, place, locks_first=False)
                 return
         try:
-            self._commit(locking_first, place, batch.counts, keys=len(batch.keys))
+            self._commit_batch(batch, place, locks_first=True)
         except Contention as error:
             now = time.monotonic()
             self._locked_out = _LockedOut(self._locked_out.since if self._locked_out else now, now, error)
@@ -103,22 +91,14 @@ class BatchWriter:
             self.postpone(batch, place, [batch.keys[:middle], batch.keys[middle:]])
 
     def write_span(self, span: Span, place: Place) -> int:
-        """Returns how many rows it wrote or put off."""
-        change = self._change
-
-        def write(conn: sa.Connection) -> _Written:
-            return _Written(change.write_span_unless_locked(conn, *span))
-
-        def read_keys() -> list[Key]:
-            return [key for page in Pager(change.table, change.key, change.condition).pages(*span) for key in page.keys]
-
+        """Write a span, or put its rows off if that fails. Returns how many rows that is."""
         try:
-            return self._commit(write, place, Counts(), count_rows=lambda: len(read_keys()))
+            return self._commit_batch(span, place, locks_first=False)
         except TooSlow:
             self._start_small_again()
         except (Contention, RowRefused):
             pass
-        keys = read_keys()
+        keys = self._keys_in(span)
         self.postpone(Batch(keys=keys), place, self._pace.cut(keys))
         return len(keys)
 
@@ -127,7 +107,8 @@ class BatchWriter:
         progress = replace(place.progress, counts=batch.counts, postponed=_dumped(key_lists))
         if place.earlier:
             place.earlier.result()
-        if not (remember := batch.remember):
+        remember = batch.remember
+        if remember is None or self._ctx.is_dry_run:
             self._ctx.checkpoint.record(progress)
             return
 
@@ -135,41 +116,64 @@ class BatchWriter:
             remember(conn, [])
             return progress
 
-        retry_on_lock(lambda: self._ctx.writer.commit(write, would=lambda: progress))
+        self._ctx.write(write)
 
-    def _commit(
-        self,
-        write: Callable[[sa.Connection], _Written],
-        place: Place,
-        left_out: Counts,
-        *,
-        keys: int = 0,
-        count_rows: Callable[[], int] | None = None,
-    ) -> int:
-        """One transaction, for so many `keys`, or for a span whose rows can be counted. Returns the rows written."""
-        rows, work_seconds, ready_at = 0, 0.0, 0.0
+    def _commit_batch(self, batch: Batch | Span, place: Place, *, locks_first: bool) -> int:
+        """Make a batch's whole transaction: begin, lock, write, checkpoint, commit. Returns the rows written.
 
-        def transaction(conn: sa.Connection) -> Progress:
-            nonlocal rows, work_seconds, ready_at
-            began = time.monotonic()
-            rows, missed = write(conn)
-            work_seconds = time.monotonic() - began
-            if place.earlier:
-                if not wait([place.earlier], max(_WAIT_FOR_EARLIER_BATCH, work_seconds)).done:
-                    raise Contention("A batch is waiting for a lock.")
-                place.earlier.result()
+        The rows and the checkpoint commit together. So a resumed run goes on after the last rows that were changed.
+        """
+        if self._ctx.is_dry_run:
+            return self._count_instead(batch, place)
+        change, checkpoint, asked_at = self._change, self._ctx.checkpoint, time.monotonic()
+        missed: list[Key] = []  # that someone else had locked, or that no longer matched
+
+        with self._ctx.database.transaction() as conn:  # BEGIN
+            began_at = time.monotonic()
+            if isinstance(batch, Span):
+                rows = change.write_span_unless_locked(conn, *batch)
+            elif not locks_first:
+                rows = change.write_unless_locked(conn, change.key.among(batch.keys))
+            else:
+                locked = change.lock(conn, batch.keys)
+                rows = change.write_locked(conn, locked)
+                if batch.remember:
+                    batch.remember(conn, locked)
+                if len(locked) < len(batch.keys):
+                    missed = list(set(batch.keys).difference(locked))
+            work_seconds = time.monotonic() - began_at
+
+            _wait_for(place.earlier, max(_WAIT_FOR_EARLIER_BATCH, work_seconds))
             ready_at = time.monotonic()
-            return replace(place.progress, counts=left_out + Counts(rows), postponed=_dumped([missed]))
+            progress = replace(place.progress, counts=batch.counts + Counts(rows), postponed=_dumped([missed]))
+            saved = checkpoint.save(conn, progress)  # It raises if the lease is no longer ours.
+            commit(conn)
 
-        def dry_run() -> Progress:
-            nonlocal rows
-            rows = count_rows() if count_rows else keys
-            return replace(place.progress, counts=left_out + Counts(rows))
-
-        self._ctx.writer.commit(transaction, would=dry_run)
+        checkpoint.confirm(saved)
+        self._ctx.rest_after(time.monotonic() - asked_at)
         self._locked_out = None
-        self._pace.observe(keys or rows, work=work_seconds, overhead=time.monotonic() - ready_at if ready_at else 0)
+        size = rows if isinstance(batch, Span) else len(batch.keys)
+        self._pace.observe(size, work=work_seconds, overhead=time.monotonic() - ready_at)
         return rows
+
+    def _count_instead(self, batch: Batch | Span, place: Place) -> int:
+        """Note the rows that a dry run's batch would write."""
+        rows = len(self._keys_in(batch) if isinstance(batch, Span) else batch.keys)
+        self._ctx.checkpoint.record(replace(place.progress, counts=batch.counts + Counts(rows)))
+        self._pace.observe(rows, work=0, overhead=0)
+        return rows
+
+    def _keys_in(self, span: Span) -> list[Key]:
+        pager = Pager(self._change.table, self._change.key, self._change.condition)
+        return [key for page in pager.pages(*span) for key in page.keys]
+
+
+def _wait_for(earlier: Future[None] | None, seconds: float) -> None:
+    """Let the batch before this one commit first, so that the cursor never passes rows that are not written."""
+    if earlier:
+        if not wait([earlier], seconds).done:
+            raise Contention("A batch is waiting for a lock.")
+        earlier.result()
 
 
 def _dumped(key_lists: list[Sequence[Key]]) -> list[str]:

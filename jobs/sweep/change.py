@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
@@ -22,11 +21,6 @@ class Update:
 @dataclass(frozen=True)
 class Delete:
     pass
-
-
-class Changed(NamedTuple):
-    keys: Sequence[Key]
-    rows: int  # as the server counts them
 
 
 def users_condition(text: str | None) -> Condition:
@@ -71,20 +65,24 @@ class Change:
     def verify_write(self, conn: sa.Connection) -> None:
         explain(conn, WriteStatement(self.table, self.write, sa.and_(self.still_matches, sa.literal_column("1 = 0"))))
 
-    def lock_and_write(self, conn: sa.Connection, keys: Sequence[Key]) -> Changed:
-        """Lock those of `keys` that nobody holds and that still match, and then write them."""
+    def lock(self, conn: sa.Connection, keys: Sequence[Key]) -> list[Key]:
+        """Lock those of `keys` that nobody else holds and that still match, and return them."""
         table, key = self.table, self.key
         query = table.select(key.name, *key.columns).where(key.among(keys), self.still_matches)
-        if not (ours := key.fetch(conn, table.dialect.locking(query))):
-            return Changed([], 0)
-        if table.is_transactional:
-            guarded = key.among(ours) if self.guard is None else key.among(ours) & self.guard
-            return Changed(ours, self._write(conn, guarded))
+        return key.fetch(conn, table.dialect.locking(query))
+
+    def write_locked(self, conn: sa.Connection, keys: Sequence[Key]) -> int:
+        """Write the rows that `lock` has returned, and count them."""
+        if not keys:
+            return 0
+        among = self.key.among(keys)
+        if self.table.is_transactional:
+            return self._write(conn, among if self.guard is None else among & self.guard)
         # Nothing is locked in such a table, and a server with GTIDs refuses to mix it with ours in a transaction.
         conn.exec_driver_sql("COMMIT")
-        rows = self._write(conn, key.among(ours) & self.still_matches)
+        rows = self._write(conn, among & self.still_matches)
         conn.exec_driver_sql("BEGIN")
-        return Changed(ours, rows)
+        return rows
 
     def write_unless_locked(self, conn: sa.Connection, rows: Condition) -> int:
         """Write those of `rows` that still match, in one statement. Raises Contention if it meets a lock."""

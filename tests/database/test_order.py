@@ -208,7 +208,7 @@ def test_a_statement_that_hangs_holds_the_reset_for_five_minutes_and_a_pause_end
     crawl.create([-1])
     owe_one_run(crawl, tmp_path, hang=f"SELECT x FROM ({slow_query(crawl, 60)}) slow, urls")
     daemon = crawl.start("serve")
-    wait_for(lambda: crawl.value("SELECT MAX(unbatched_since) FROM recrawl_job_states"))
+    wait_for(lambda: crawl.value("SELECT MAX(whole_since) FROM recrawl_job_states"))
     crawl.cli("run", "reset", code=75)
 
     crawl.sql("UPDATE recrawl_job_states SET unbatched_since = unbatched_since - 300000")

@@ -8,7 +8,6 @@ from functools import partial
 import sqlalchemy as sa
 import structlog
 
-from jobs.db.database import retry_on_lock
 from jobs.db.key import Key
 from jobs.queue.ledger.bulk import IdSet, chunks
 from jobs.queue.ledger.days import Day, Outage, add_to_day
@@ -223,7 +222,7 @@ class Ledger:
 
     def _write(self, change: Callable[[sa.Connection], object]) -> None:
         """Make a change in one transaction."""
-        if (ctx := self._ctx) is None:
+        if self._ctx is None:
             self._state.database.write(change)
             return
 
@@ -232,7 +231,7 @@ class Ledger:
             return Progress()
 
         self._wait()
-        retry_on_lock(lambda: ctx.writer.commit(write))
+        self._ctx.write(write)
 
 
 def _credit(state: State, conn: sa.Connection, finished: Counter[int], failed: Counter[int]) -> None:

@@ -152,7 +152,7 @@ class CooldownTable:
         self.table.require_policy("DELETE" if isinstance(write, Delete) else "UPDATE")
         if self._key:
             change = Change(table=self.table, key=self._key, condition=unchanged, write=write, guard=unchanged)
-            return change.lock_and_write(conn, [entry.key for entry in entries]).rows
+            return change.write_locked(conn, change.lock(conn, [entry.key for entry in entries]))
         hosts = self.host.in_({entry.stored_host for entry in entries}) | self.host.is_(None)
         return conn.execute(WriteStatement(self.table, write, unchanged & hosts)).rowcount
 
