@@ -34,6 +34,11 @@ class RecrawlError(Exception):
     exit_status = 1
     is_final = False  # a run that ends with it gets no further try
 
+    @property
+    def traceback(self) -> dict[str, BaseException | None]:
+        """What a log line should add. Only a bug has a traceback that is of any use."""
+        return {}
+
     def as_final(self) -> Self:
         self.is_final = True
         return self

@@ -1,5 +1,8 @@
 """What can go wrong in a job. `code` and `exit_status` are public."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from config.errors import RecrawlError
 
 
@@ -95,6 +98,21 @@ class Bug(RecrawlError):
 
     def __init__(self, error: Exception) -> None:
         super().__init__(f"A bug in recrawl ({type(error).__name__}). Please report it.")
+
+    @property
+    def traceback(self) -> dict[str, BaseException | None]:
+        return {"exc_info": self.__cause__}
+
+
+@contextmanager
+def reporting_bugs() -> Iterator[None]:
+    """Turn an unexpected exception into an error of ours, so that it counts as trouble like any other."""
+    try:
+        yield
+    except RecrawlError:
+        raise
+    except Exception as error:
+        raise Bug(error) from error
 
 
 class NotFound(RecrawlError):

@@ -14,6 +14,7 @@ import structlog
 from config.errors import RecrawlError
 from jobs.errors import TRANSIENT
 from jobs.result import Run
+from jobs.run.database_health import DatabaseHealth
 from jobs.run.plan import LONGEST_WAIT
 from jobs.state.history import prune, record_end
 from jobs.state.job_states import dump_failure, lock_job
@@ -27,6 +28,7 @@ from jobs.state.transitions import Changes, on_success, on_trouble
 
 log = structlog.get_logger()
 _RENEW_EVERY, _LEASE = 5, timedelta(seconds=15)
+_TASK = "record commands"
 _MOST_UNRECORDED = 10_000
 _LONGEST_HOLD_UP = 2  # seconds, as is the next
 _TOGETHER_WITHIN = 0.1  # in which the other lines of the same minute are added
@@ -35,15 +37,13 @@ _TOGETHER_WITHIN = 0.1  # in which the other lines of the same minute are added
 class LocalRecorder:
     """It has one thread, so thousands of commands that end together leave the other connections to the jobs."""
 
-    def __init__(
-        self, store: StateStore, limit: int, is_ready: Callable[[], bool], on_recorded: Callable[[], None]
-    ) -> None:
-        """Nothing is written until `is_ready` says that our tables are there."""
-        self._store, self._limit, self._is_ready, self._on_recorded = store, limit, is_ready, on_recorded
+    def __init__(self, store: StateStore, limit: int, health: DatabaseHealth, on_recorded: Callable[[], None]) -> None:
+        """Nothing is written until the database is prepared."""
+        self._store, self._limit, self._health, self._on_recorded = store, limit, health, on_recorded
         self._unrecorded: deque[tuple[Run, bool]] = deque()
         self._run_ids: dict[tuple[str, datetime], int] = {}  # of the runs that are stored as running
-        self._has_work, self._is_closing, self._has_warned = threading.Event(), False, False
-        self._thread = threading.Thread(target=self._keep_writing, name="record commands", daemon=True)
+        self._has_work, self._is_closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._keep_writing, name=_TASK, daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -61,7 +61,7 @@ class LocalRecorder:
     def add_start(self, run: Run) -> None:
         """On SQLite it waits until this is written. The command may write to the same file, with no busy timeout."""
         self.add(run)
-        if not (self._store.is_enabled and self._is_ready() and self._store.has_one_writer):
+        if not (self._store.is_enabled and self._health.is_prepared.is_set() and self._store.has_one_writer):
             return
         deadline = time.monotonic() + _LONGEST_HOLD_UP
         time.sleep(_TOGETHER_WITHIN)
@@ -77,18 +77,17 @@ class LocalRecorder:
     def _keep_writing(self) -> None:
         is_last = False
         while not is_last:
-            self._has_work.wait(_RENEW_EVERY if self._is_ready() else 0.5)
+            self._has_work.wait(_RENEW_EVERY if self._health.is_prepared.is_set() else 0.5)
             self._has_work.clear()
             is_last = self._is_closing
-            if not (self._is_ready() and (self._unrecorded or self._run_ids)):
+            if not (self._health.is_prepared.is_set() and (self._unrecorded or self._run_ids)):
                 continue
             try:
                 self._write_all(self._store.for_writing())
-                self._has_warned = False
             except RecrawlError as error:
-                if self._unrecorded and not self._has_warned:
-                    log.warning("run not recorded", job=self._unrecorded[0][0].job, error=str(error), action="retrying")
-                    self._has_warned = True
+                self._health.failed(_TASK, error)
+            else:
+                self._health.worked(_TASK)
 
     def _write_all(self, state: State) -> None:
         state.database.write(partial(renew_process_lease, state, duration=_LEASE))

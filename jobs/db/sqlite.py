@@ -157,7 +157,7 @@ class SQLite(Dialect):
 
 @contextmanager
 def _immediate(conn: sa.Connection) -> Iterator[None]:
-    """Begin a transaction that takes the write lock at once. Its ROLLBACK is the driver's, which knows if one is due."""
+    """Begin a transaction that takes the write lock at once. The driver knows whether a ROLLBACK is due."""
     driver: DriverConnection = conn.connection.driver_connection
     conn.exec_driver_sql("BEGIN IMMEDIATE")
     try:

@@ -20,6 +20,7 @@ from jobs.commands.shell import KILL_AFTER
 from jobs.errors import Interrupted
 from jobs.queue.tables.hosts import Host
 from jobs.result import Counts, Failure, Run, Throttled
+from jobs.run.database_health import DatabaseHealth
 from jobs.run.job import Job
 from jobs.run.listener import Listener, Listeners
 from jobs.run.stop import Stop
@@ -147,9 +148,10 @@ def _run_in_database(
 
 
 def _run_command(assembly: Assembly, job: CommandJob, stop: Stop, *, is_watched: bool) -> Run:
-    recorder = LocalRecorder(
-        assembly.store, assembly.settings.history_limit, lambda: assembly.settings.has_database, lambda: None
-    )
+    health = DatabaseHealth()
+    if assembly.settings.has_database:
+        health.is_prepared.set()
+    recorder = LocalRecorder(assembly.store, assembly.settings.history_limit, health, lambda: None)
     recorder.start()
     try:
         run = job.run_locally(stop, recorder.add_start, is_manual=True)

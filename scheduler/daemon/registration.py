@@ -11,6 +11,7 @@ import structlog
 from config.errors import RecrawlError
 from config.times import utc_now
 from jobs.errors import Contention
+from jobs.run.database_health import REGISTERING, DatabaseHealth
 from jobs.run.settings_drift import CONFLICT_REMEDY, conflicts, describe
 from jobs.state.daemons import DaemonRecord, record_alive, record_stopped
 from jobs.state.leases import instance_name
@@ -24,12 +25,11 @@ _RECORDS_PER_LIFE = 3
 
 
 class Registration:
-    def __init__(self, job_list: JobList, store: StateStore) -> None:
-        self._job_list, self._store, self._version = job_list, store, version("recrawl")
+    def __init__(self, job_list: JobList, store: StateStore, health: DatabaseHealth) -> None:
+        self._job_list, self._store, self._health, self._version = job_list, store, health, version("recrawl")
         self._started, lease = time.monotonic(), job_list.config.settings.lease_duration
         self._life = min(max(lease.total_seconds(), _SHORTEST_LIFE), _LONGEST_LIFE)
         self.is_recorded = False
-        self.trouble: str | None = None  # why our tables cannot be written, and what to do about it
         self._in_conflict_with: set[str] = set()
         self._writing, self._has_stopped = threading.Lock(), False
 
@@ -38,7 +38,10 @@ class Registration:
         return bool(self._in_conflict_with)
 
     def record(self, failing_commands: Collection[str]) -> float:
-        """A task. Between runs it is the daemon's only write, so it is what notices a read-only server."""
+        """Say that this daemon is alive, and return the seconds until that is due again.
+
+        Between runs it is the daemon's only write, so it is what notices a read-only server.
+        """
         now = utc_now()
         daemon = DaemonRecord(
             instance=instance_name(),
@@ -57,18 +60,17 @@ class Registration:
         except Contention as error:  # on SQLite, any long write does this
             log.debug("daemon not recorded", error=str(error))
         except RecrawlError as error:
-            if not self.trouble:
-                log.warning("daemon not recorded", error_code=error.code, error=str(error), action="retrying")
-            self.trouble = str(error)
+            self._health.failed(REGISTERING, error)
         else:
-            self.is_recorded, self.trouble = True, None
+            self.is_recorded = True
+            self._health.worked(REGISTERING)
             return self._life / _RECORDS_PER_LIFE
         return _SHORTEST_LIFE / _RECORDS_PER_LIFE
 
     def record_stop(self) -> None:
         with self._writing:
             self._has_stopped = True
-            if self.is_recorded and not self.trouble:
+            if self.is_recorded and not self._health.error_of(REGISTERING):
                 state = self._store.for_writing()
                 state.database.write(lambda conn: record_stopped(state, conn))
 

@@ -20,38 +20,39 @@ from jobs.commands.job import CommandJob
 from jobs.commands.recorder import LocalRecorder, take_cut_off_run
 from jobs.commands.shell import KILL_AFTER
 from jobs.errors import DatabaseError
+from jobs.run.database_health import PREPARING, DatabaseHealth
 from jobs.run.listener import Listener, Listeners
 from jobs.run.stop import Stop
 from jobs.state.leases import instance_name
 from jobs.state.snapshot import Snapshot
 from scheduler import signals
-from scheduler.daemon import reporting
+from scheduler.daemon.alerting import Alerting
 from scheduler.daemon.command_jobs import CommandJobs
 from scheduler.daemon.database_jobs import DatabaseJobs
 from scheduler.daemon.database_watch import DatabaseWatch
 from scheduler.daemon.job_list import JobList
 from scheduler.daemon.self_check import SelfCheck, notify_systemd, tick_seconds
 from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
-from scheduler.notify.situation import Situation
 from scheduler.observe import logs
 from scheduler.observe.counters import Counters
-from scheduler.observe.gauges import Gauges, Readings
+from scheduler.observe.gauges import Gauges
 from scheduler.observe.http import serve_http
 from scheduler.observe.own_runs import OwnRuns
+from scheduler.observe.view import DaemonView
 
 log = structlog.get_logger()
 
 _READY_WITHIN = 5  # seconds for a first word from the database, so that wrong settings fail the start itself
 _RECORD_WITHIN = 1  # seconds that a stop allows for its last writes, after a command has had to be killed
 _SEND_WITHIN = 3  # seconds that a stop waits for a notification which is on its way
-_PREPARE, _RELOAD, _RETRY = "prepare database", "reload jobs", "retry cut-off commands"
+_RELOAD, _RETRY = "reload jobs", "retry cut-off commands"
 
 
 class Daemon:
     def __init__(self, config: Config) -> None:
         self._settings = settings = config.settings
         self.stop = Stop(settings.stop_timeout.total_seconds())
-        self._reload_asked, is_prepared = threading.Event(), threading.Event()
+        self._reload_asked, health = threading.Event(), DatabaseHealth()
         self._assembly = assembly = Assembly(settings)
         self._timetable = timetable = Timetable(assembly.liveness, self.stop)
         self._self_check = SelfCheck(timetable, assembly.liveness)
@@ -61,34 +62,27 @@ class Daemon:
         self._is_reload_put_off = False
         self._own_runs = own_runs = OwnRuns()
 
-        self._watch = watch = (
-            DatabaseWatch(assembly, timetable=timetable, job_list=job_list, own_runs=own_runs, is_prepared=is_prepared)
-            if settings.has_database
-            else None
-        )
-        self._recorder = (
-            LocalRecorder(assembly.store, settings.history_limit, is_prepared.is_set, watch.look_again)
-            if watch
-            else None
-        )
-        self._reporting = reporting.Reporting(
-            settings, assembly.store, timetable, self._situation, self._self_check.is_alive
-        )
+        self._watch: DatabaseWatch | None = None
+        self._recorder: LocalRecorder | None = None
+        if settings.has_database:
+            self._watch = DatabaseWatch(assembly, health, timetable=timetable, job_list=job_list, own_runs=own_runs)
+            self._recorder = LocalRecorder(assembly.store, settings.history_limit, health, self._watch.read_again)
+        self._alerting = Alerting(settings, assembly.store, timetable, self._view)
 
         self._registry = CollectorRegistry()
         self._counters = Counters(self._registry)
-        self._registry.register(Gauges(self._readings, own_runs, queue=_queue_label(settings)))
+        self._registry.register(Gauges(self._view, queue=_queue_label(settings)))
         ProcessCollector(registry=self._registry)
 
         # In this order, a run that the log shows is already in the metrics.
-        listener = Listeners(own_runs, self._counters, logs.RunLog(), self._reporting, watch or Listener())
+        listener = Listeners(own_runs, self._counters, logs.RunLog(), self._alerting, self._watch or Listener())
         self._runner = assembly.runner(listener, self.stop)
-        self._database_jobs = DatabaseJobs(assembly, self._runner, listener, own_runs, self.stop, is_prepared)
+        self._database_jobs = DatabaseJobs(assembly, health, self._runner, listener, own_runs, self.stop)
         self._commands = CommandJobs(
             listener,
             own_runs,
             self.stop,
-            is_paused=watch.monitor.is_paused if watch else lambda _: False,
+            is_paused=self._watch.is_paused if self._watch else lambda _: False,
             recorder=self._recorder,
         )
 
@@ -116,7 +110,7 @@ class Daemon:
         self._counters.start_at_zero(job.name for job in self._job_list.jobs)
         address = "off"
         if settings.metrics_address:
-            probes = {"/healthz": self._self_check.is_alive, "/readyz": self._is_ready}
+            probes = {"/healthz": lambda: self._view().is_alive, "/readyz": lambda: self._view().is_ready}
             address = serve_http(settings.metrics_address, self._registry, probes)
         zone = str(settings.timezone)
         log.info("started", version=version("recrawl"), timezone=zone, metrics=address, instance=instance_name())
@@ -124,12 +118,12 @@ class Daemon:
         self._schedule_jobs()
         at_start = [job.name for job in self._job_list.jobs if isinstance(job, CommandJob) and job.at_start]
         timetable.begin(Task(name=_RELOAD, work=self._reload_if_asked))
-        self._reporting.start()
+        self._alerting.start()
         if self._watch and self._recorder:
-            self._watch.start(self._runner.run_queue, self._database_jobs.settle)
+            self._watch.start(self._runner.run_queue)
             self._recorder.start()
-            timetable.begin(Task(name=_PREPARE, work=self._prepare))
-            self._database_jobs.has_tried.wait(_READY_WITHIN)
+            timetable.begin(Task(name=PREPARING, work=self._prepare))
+            self._database_jobs.has_tried_to_prepare.wait(_READY_WITHIN)
         if not self.stop.is_set():
             notify_systemd("READY=1")
             for name in at_start:
@@ -142,34 +136,16 @@ class Daemon:
         else:
             self.stop.set()
 
-    def _is_ready(self) -> bool:
-        return not self._watch or (bool(self._watch.monitor.is_up) and not self._database_jobs.unprepared_because)
-
-    def _snapshot(self) -> Snapshot:
-        """The last snapshot that was read, with what only this process knows."""
-        stored = self._watch.monitor.snapshot if self._watch else Snapshot()
+    def _view(self) -> DaemonView:
+        stored = self._watch.snapshot if self._watch else Snapshot()
         unread = [job for job in self._runner.run_queue.own_jobs if job.name not in stored.ours]
-        return self._own_runs.laid_over(replace(stored, jobs=[*stored.jobs, *unread]))
-
-    def _readings(self) -> Readings:
-        readings = Readings(jobs=self._job_list.jobs, snapshot=self._snapshot())
-        if not (watch := self._watch):
-            return readings
-        return replace(
-            readings,
-            has_stored_state=watch.monitor.has_snapshot,
-            queue=watch.queue_counter.counts,
-            database_is_up=watch.monitor.is_up,
-            has_settings_conflict=watch.registration.has_conflict,
-        )
-
-    def _situation(self) -> Situation:
-        watch, trouble, is_shared = self._watch, None, False
-        if watch:
-            trouble = watch.monitor.trouble or watch.registration.trouble or self._database_jobs.unprepared_because
-            is_shared = watch.monitor.has_snapshot and watch.registration.is_recorded and not trouble
-        return Situation(
-            instance=instance_name(), snapshot=self._snapshot(), is_shared=is_shared, database_trouble=trouble
+        return DaemonView(
+            instance=instance_name(),
+            snapshot=self._own_runs.laid_over(replace(stored, jobs=[*stored.jobs, *unread])),
+            jobs=self._job_list.jobs,
+            running=self._own_runs.running.copy(),
+            is_alive=self._self_check.is_alive(),
+            database=self._watch.view() if self._watch else None,
         )
 
     def _prepare(self) -> float | None:
@@ -182,9 +158,12 @@ class Daemon:
             self._timetable.begin(Task(name=_RETRY, work=self._retry_cut_off_commands))
 
     def _retry_cut_off_commands(self) -> float | None:
-        """A task. In a rolling restart, the daemon that is stopped may outlive the start of this one."""
+        """Give a command that a stop has cut off its remaining tries.
+
+        This task repeats, because in a rolling restart the daemon that is stopped may outlive the start of this one.
+        """
         assert self._watch
-        stored = self._watch.monitor.snapshot.ours
+        stored = self._watch.snapshot.ours
         for job in self._job_list.jobs:
             if job.is_local and job.name in stored and job.name not in self._own_runs.running:
                 with suppress(RecrawlError):
@@ -192,10 +171,10 @@ class Daemon:
                     if run := take_cut_off_run(state, stored[job.name], job.options.retries or 0, utc_now()):
                         self._commands.go_on_with(run)
                         self._timetable.wake(job.name)
-        return POLL_SECONDS if self._watch.monitor.has_snapshot else 0.2
+        return POLL_SECONDS if self._watch.has_snapshot else 0.2
 
     def _schedule_jobs(self) -> None:
-        """A run that is under way goes on, even if its job has gone."""
+        """Give APScheduler a task for each job. A run that is under way goes on, even if its job has gone."""
         jobs, now = self._job_list.jobs, utc_now()
         self._counters.start_at_zero(job.name for job in jobs)
         self._runner.run_queue.set_jobs(jobs)
@@ -248,7 +227,7 @@ class Daemon:
                 log.warning("stopped", detail="The database did not answer in time. It rolls back an unfinished batch.")
                 return
             time.sleep(0.02)
-        self._reporting.wait_for_sends(max(0, began + _SEND_WITHIN - time.monotonic()))
+        self._alerting.wait_for_sends(max(0, began + _SEND_WITHIN - time.monotonic()))
         last_writes = threading.Thread(target=self._write_last_records, name="last records", daemon=True)
         with suppress(RuntimeError):  # no thread could be started, and our rows then run out by themselves
             last_writes.start()
@@ -259,7 +238,7 @@ class Daemon:
         if self._recorder:
             self._recorder.close()
         with suppress(RecrawlError):  # our row then runs out by itself
-            self._reporting.finish()
+            self._alerting.finish()
             if self._watch:
                 self._watch.registration.record_stop()
         self._assembly.close()

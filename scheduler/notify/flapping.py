@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from scheduler.notify.situation import AllClear, Trouble
+from scheduler.notify.trouble import AllClear, Trouble
 
 AGAIN_WITHIN, OVER_AFTER = timedelta(hours=1), timedelta(minutes=10)
 

@@ -12,7 +12,7 @@ from jobs.result import Run
 from jobs.run.settings_drift import THE_DAEMONS
 from jobs.state.leases import instance_name
 from jobs.state.notices import Notice
-from scheduler.notify.situation import DATABASE, AllClear, Trouble
+from scheduler.notify.trouble import DATABASE, AllClear, Trouble
 from scheduler.observe.logs import printable
 
 _MOST_IN_A_DIGEST = 30

@@ -9,7 +9,7 @@ from jobs.state.daemons import live_daemons
 from jobs.state.notices import Notice, mark_delivered, read_notices, store_notice
 from jobs.state.tables import State
 from scheduler.notify.rules import GRACE
-from scheduler.notify.situation import DATABASE
+from scheduler.notify.trouble import DATABASE
 
 
 class NoticeBook:

@@ -1,4 +1,4 @@
-"""Looks at the situation every few seconds, and puts what is due in the outbox."""
+"""Looks at the daemon's view every few seconds, and puts what is due in the outbox."""
 
 import threading
 import time
@@ -15,7 +15,8 @@ from scheduler.notify import messages, rules
 from scheduler.notify.messages import Message, Origin
 from scheduler.notify.notice_book import NoticeBook
 from scheduler.notify.outbox import Outbox
-from scheduler.notify.situation import DATABASE, AllClear, Situation, Trouble, gone_jobs
+from scheduler.notify.trouble import DATABASE, AllClear, Trouble, gone_jobs
+from scheduler.observe.view import DaemonView
 
 log = structlog.get_logger()
 
@@ -46,18 +47,18 @@ class Notifier:
             self._mailed.setdefault(run.job, run)
             self._wake()
 
-    def look(self, situation: Situation, findings: dict[str, Trouble | AllClear], now: datetime) -> None:
+    def look(self, view: DaemonView, findings: dict[str, Trouble | AllClear], now: datetime) -> None:
         with self._looking:
             if self._has_nothing_to_do(findings):
                 self._seen_since = {}
                 return
-            senders = self._synchronise(now) if situation.is_shared else None
-            findings = findings | dict.fromkeys(gone_jobs(situation, self._book.notices), AllClear(is_gone=True))
+            senders = self._synchronise(now) if view.is_shared else None
+            findings = findings | dict.fromkeys(gone_jobs(view, self._book.notices), AllClear(is_gone=True))
             before, self._seen_since = self._seen_since, rules.first_seen(self._seen_since, findings, now)
             for subject in self._seen_since.keys() - before.keys():
                 log.debug("trouble seen", subject=subject)
-            self._post(self._news(findings, senders, situation.is_shared, now))
-            self._post_output(situation.is_shared)
+            self._post(self._news(findings, senders, view.is_shared, now))
+            self._post_output(view.is_shared)
 
     def finish(self) -> None:
         """Store what has just been delivered, or the next daemon would send it again."""

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from jobs.run.plan import LONGEST_WAIT
 from jobs.state.notices import Kind, Notice
-from scheduler.notify.situation import DATABASE, AllClear, Trouble
+from scheduler.notify.trouble import DATABASE, AllClear, Trouble
 
 # Just over a minute, so that the sixth retry, or the next run of a line that runs every minute, can cure it first.
 GRACE = timedelta(seconds=65)

@@ -1,8 +1,7 @@
 """The Prometheus gauges, and the counters that our tables keep. They are worked out at each scrape, from memory."""
 
 import platform
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from importlib.metadata import version
 from typing import get_args
@@ -15,11 +14,9 @@ from jobs.queue.policy.rules import by_reason
 from jobs.result import ENDINGS, Throttled
 from jobs.run.health import JobHealth, health_of_jobs
 from jobs.run.job import Job
-from jobs.state.leases import instance_name
 from jobs.state.snapshot import Snapshot
 from scheduler.observe import logs
-from scheduler.observe.own_runs import OwnRuns
-from scheduler.observe.queue_counter import QueueCounts
+from scheduler.observe.view import DaemonView, DatabaseView
 
 _JOB = ("job_name",)
 _METRICS = {
@@ -48,22 +45,9 @@ _METRICS = {
 Sample = tuple[str, float | datetime | None, *tuple[str, ...]]  # the name, the value if it is known, and the labels
 
 
-@dataclass(frozen=True, kw_only=True)
-class Readings:
-    """What the daemon knows at this moment. The defaults are for one without a database."""
-
-    jobs: Sequence[Job]
-    snapshot: Snapshot
-    has_stored_state: bool = False  # our tables have been read
-    queue: QueueCounts = field(default_factory=QueueCounts)
-    database_is_up: bool | None = None
-    has_settings_conflict: bool | None = None
-
-
 class Gauges(Collector):
-    def __init__(self, read: Callable[[], Readings], own_runs: OwnRuns, *, queue: str) -> None:
-        self._read, self._own_runs, self._queue = read, own_runs, queue
-        self._version = version("recrawl")
+    def __init__(self, view: Callable[[], DaemonView], *, queue: str) -> None:
+        self._view, self._queue, self._version = view, queue, version("recrawl")
 
     def collect(self) -> Iterator[Metric]:
         families = {
@@ -81,36 +65,39 @@ class Gauges(Collector):
         yield "build_info", 1, self._version, platform.python_version()
         yield "queue_info", 1, self._queue
         yield "log_lines_dropped_total", logs.dropped_lines()
-        readings = self._read()
-        health = health_of_jobs(readings.snapshot, now)
-        for job in readings.jobs:
+        view = self._view()
+        health = health_of_jobs(view.snapshot, now)
+        for job in view.jobs:
             if job.name in health:
-                yield from self._job_samples(
-                    job, health[job.name], now, is_known=readings.has_stored_state or job.is_local
-                )
-        for name, stored in readings.snapshot.ours.items():
-            if readings.has_stored_state and stored.has_daemon:
+                yield from self._job_samples(view, job, health[job.name], now)
+        if view.database:
+            yield from self._database_samples(view.database, view.snapshot)
+
+    def _database_samples(self, database: DatabaseView, snapshot: Snapshot) -> Iterator[Sample]:
+        yield "database_up", database.is_up
+        yield "settings_conflict", database.has_settings_conflict
+        yield "cooldowns_active", database.queue.cooldowns
+        yield "hosts_down", database.queue.hosts_down
+        yield from (("urls", count, state) for state, count in database.queue.urls.items())
+        if database.queue.held is not None:
+            yield from (("urls_held", count, why) for why, count in by_reason(database.queue.held).items())
+        if not database.has_been_read:
+            return
+        yield "crawler_stalled", any(job.stall for job in snapshot.ours.values())
+        for name, stored in snapshot.ours.items():
+            if stored.has_daemon:
                 yield from (("history_runs_total", stored.tries[status], name, status) for status in ENDINGS)
                 yield "history_rows_affected_total", stored.rows, name
                 yield "job_last_run_rows_affected", stored.last_rows, name
-        yield "database_up", readings.database_is_up
-        if readings.has_stored_state:
-            yield "crawler_stalled", any(each.job.stall for each in health.values())
-        yield "settings_conflict", readings.has_settings_conflict
-        yield "cooldowns_active", readings.queue.cooldowns
-        yield "hosts_down", readings.queue.hosts_down
-        yield from (("urls", count, state) for state, count in readings.queue.urls.items())
-        if readings.queue.held is not None:
-            yield from (("urls_held", count, why) for why, count in by_reason(readings.queue.held).items())
 
-    def _job_samples(self, job: Job, health: JobHealth, now: datetime, *, is_known: bool) -> Iterator[Sample]:
-        name, running = job.name, self._own_runs.running
+    def _job_samples(self, view: DaemonView, job: Job, health: JobHealth, now: datetime) -> Iterator[Sample]:
+        name, running = job.name, view.running
         yield "job_failing", health.trouble == "failing", name
         yield "job_next_run_timestamp_seconds", job.schedule.next_after(now), name
-        yield "job_running", name in running or health.job.running_on not in (None, instance_name()), name
+        yield "job_running", name in running or health.job.running_on not in (None, view.instance), name
         if not job.is_local:
             yield from (("job_throttled", running.get(name) == why, name, why) for why in get_args(Throttled))
-        if is_known:
+        if job.is_local or (view.database and view.database.has_been_read):
             yield "job_last_success_timestamp_seconds", health.job.last_success_at, name
             yield "job_paused", health.job.is_paused(now), name
             yield "job_overdue_seconds", health.overdue.total_seconds(), name

@@ -18,9 +18,10 @@ from jobs.state.notices import Notice
 from jobs.state.snapshot import DueTimes, Snapshot
 from scheduler.daemon import reporting
 from scheduler.notify.rules import due, first_seen, grace_begins
-from scheduler.notify.situation import DATABASE, AllClear, Situation, Trouble, assess
+from scheduler.notify.trouble import DATABASE, AllClear, Trouble, assess
 from scheduler.observe import gauges
 from scheduler.observe.own_runs import OwnRuns
+from scheduler.observe.view import DaemonView, DatabaseView
 from tests.support.processes import environment
 
 FIVE = datetime(2027, 1, 5, 5, tzinfo=UTC)
@@ -73,7 +74,7 @@ def test_status_the_gauges_the_messages_and_the_heartbeat_agree(tmp_path, monkey
     started_at = now if name == "crawl" else at(days=-9)
     daemon = DaemonRecord(instance="here", version="1", started_at=started_at, seen_at=now, settings={})
     snapshot = Snapshot([replace(job.new_state(0), **yesterday | stored)], [daemon])
-    situation = Situation(instance="here", snapshot=snapshot, is_shared=True)
+    view = DaemonView(instance="here", snapshot=snapshot, database=DatabaseView(is_shared=True))
     for module in (gauges, reporting):
         monkeypatch.setattr(module, "utc_now", lambda: now)
 
@@ -89,8 +90,8 @@ def test_status_the_gauges_the_messages_and_the_heartbeat_agree(tmp_path, monkey
     assert (shown["recrawl_job_overdue_seconds"] > 0) == (trouble in ("failing", "overdue"))
     assert shown["recrawl_crawler_stalled"] == (trouble == "stalled")
 
-    assert getattr(assess(situation, now)[name], "kind", None) == trouble
-    heartbeat = reporting.Reporting(loaded.settings, assembly.store, None, lambda: situation, lambda: True)
+    assert getattr(assess(view, now)[name], "kind", None) == trouble
+    heartbeat = reporting.Reporting(loaded.settings, assembly.store, None, lambda: view, lambda: True)
     assert heartbeat.is_all_well() == (not trouble)
 
 

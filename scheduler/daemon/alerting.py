@@ -17,23 +17,18 @@ from scheduler.notify.messages import Origin
 from scheduler.notify.notice_book import NoticeBook
 from scheduler.notify.notifier import Notifier
 from scheduler.notify.outbox import Outbox
-from scheduler.notify.situation import DATABASE, Situation, Trouble, assess
+from scheduler.notify.trouble import DATABASE, Trouble, assess
+from scheduler.observe.view import DaemonView
 
 _LOOK, _HEARTBEAT = "look for trouble", "send heartbeat"
 
 
-class Reporting(Listener):
+class Alerting(Listener):
     def __init__(
-        self,
-        settings: Settings,
-        store: StateStore,
-        timetable: Timetable,
-        observe: Callable[[], Situation],
-        is_alive: Callable[[], bool],
+        self, settings: Settings, store: StateStore, timetable: Timetable, view: Callable[[], DaemonView]
     ) -> None:
         """Raises SettingsError if a URL cannot be used."""
-        self._timetable, self._observe, self._is_alive = timetable, observe, is_alive
-        self._has_database, self._origin = settings.has_database, Origin.of(settings)
+        self._timetable, self._view, self._origin = timetable, view, Origin.of(settings)
         self._tasks: list[Task] = []
         self._notifier: Notifier | None = None
         self._outbox: Outbox | None = None
@@ -66,12 +61,12 @@ class Reporting(Listener):
             self._notifier.finish()
 
     def _look(self, notifier: Notifier) -> float:
-        situation, now = self._observe(), utc_now()
-        notifier.look(situation, self._flapping.steadied(assess(situation, now), now), now)
+        view, now = self._view(), utc_now()
+        notifier.look(view, self._flapping.steadied(assess(view, now), now), now)
         return POLL_SECONDS
 
     def is_all_well(self) -> bool:
-        now = utc_now()
-        findings = self._flapping.steadied(assess(self._observe(), now), now)
-        is_known = DATABASE in findings or not self._has_database
-        return is_known and self._is_alive() and not any(isinstance(each, Trouble) for each in findings.values())
+        view, now = self._view(), utc_now()
+        findings = self._flapping.steadied(assess(view, now), now)
+        is_known = DATABASE in findings or view.database is None
+        return is_known and view.is_alive and not any(isinstance(each, Trouble) for each in findings.values())

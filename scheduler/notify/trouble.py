@@ -1,4 +1,4 @@
-"""What one daemon knows at one moment, and what that says about each job and about the database."""
+"""What the daemon's view says about each job and about the database: trouble, or all clear."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,17 +7,9 @@ from typing import Literal
 
 from jobs.run.health import JobHealth, health_of_jobs
 from jobs.run.settings_drift import THE_DAEMONS, find_conflict
-from jobs.state.snapshot import Snapshot
+from scheduler.observe.view import DaemonView
 
 DATABASE = "the database"  # as a subject, beside the jobs' names, which have no spaces
-
-
-@dataclass(frozen=True, kw_only=True)
-class Situation:
-    instance: str
-    snapshot: Snapshot
-    is_shared: bool = False  # the snapshot is fresh, and our tables can be written
-    database_trouble: str | None = None  # the cause and the remedy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,34 +33,34 @@ class AllClear:
     is_gone: bool = False  # there is no job of that name any longer
 
 
-def assess(situation: Situation, now: datetime) -> dict[str, Trouble | AllClear]:
+def assess(view: DaemonView, now: datetime) -> dict[str, Trouble | AllClear]:
     """Judge each subject. While the database is down, that is the one trouble of all the jobs that need it."""
-    snapshot = situation.snapshot
+    snapshot = view.snapshot
     findings: dict[str, Trouble | AllClear] = {}
-    if situation.database_trouble:
-        findings[DATABASE] = Trouble(kind="down", message=situation.database_trouble)
-    elif situation.is_shared:
+    if view.database and view.database.trouble:
+        findings[DATABASE] = Trouble(kind="down", message=view.database.trouble)
+    elif view.is_shared:
         findings[DATABASE] = AllClear(worked_at=now)
         conflict = find_conflict(snapshot.daemons)
         findings[THE_DAEMONS] = Trouble(kind="conflict", message=conflict) if conflict else AllClear(worked_at=now)
     for name, health in health_of_jobs(snapshot, now).items():
         job = health.job
-        if job.has_daemon and (job.definition.is_local or (situation.is_shared and not job.schedule.is_off)):
-            findings[name] = _finding(health, situation, now)
+        if job.has_daemon and (job.definition.is_local or (view.is_shared and not job.schedule.is_off)):
+            findings[name] = _finding(health, view, now)
     return findings
 
 
-def gone_jobs(situation: Situation, subjects: Iterable[str]) -> set[str]:
+def gone_jobs(view: DaemonView, subjects: Iterable[str]) -> set[str]:
     """Find which of `subjects` are jobs that no daemon has."""
-    known = (name for name, job in situation.snapshot.ours.items() if job.has_daemon)
+    known = (name for name, job in view.snapshot.ours.items() if job.has_daemon)
     return set(subjects).difference([DATABASE, THE_DAEMONS], known)
 
 
-def _finding(health: JobHealth, situation: Situation, now: datetime) -> Trouble | AllClear:
+def _finding(health: JobHealth, view: DaemonView, now: datetime) -> Trouble | AllClear:
     job, run = health.job, health.job.failure
     if health.trouble is None:
         return AllClear(worked_at=job.last_success_at, is_paused=job.is_paused(now))
-    others = {daemon.instance for daemon in situation.snapshot.daemons} - {situation.instance}
+    others = {daemon.instance for daemon in view.snapshot.daemons} - {view.instance}
     return Trouble(
         kind=health.trouble,
         message=health.message,
