@@ -28,7 +28,7 @@ def draw(crawl, page):
     with crawl.create([]).queue(**simulation.AUTO) as queue:
         simulation.simulate(world, RealQueue(crawl, queue))
         now = from_ms(simulation.START + world.steps * simulation.STEP - 1)
-        write_page(review(queue, queue.config.retry_rules, days_of(from_ms(simulation.START), now), now), page)
+        write_page(review(queue.with_rules, days_of(from_ms(simulation.START), now), now), page)
     with opened(shutil.which("chromium"), page) as (shown, _):
         charts = shown.locator(".charts").bounding_box()
         down_to_the_charts = {"x": 0, "y": 0, "width": 960, "height": charts["y"] + charts["height"]}

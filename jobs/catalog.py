@@ -23,7 +23,7 @@ def all_jobs(config: Config, assembly: Assembly) -> list[Job]:
     if settings.cooldown_enabled:
         jobs.append(CooldownJob(queue))
     if not settings.report_schedule.is_off:
-        jobs.append(ReportJob(assembly, config.retry_rules))
+        jobs.append(ReportJob(queue))
     if config.sql_jobs:
         from jobs.statements.job import SqlJob  # it brings in sqlglot, whose 17 MB other daemons do not need
 

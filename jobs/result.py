@@ -83,8 +83,8 @@ class Report:
     refusal: str | None = None  # the first of those rows, and the server's message
     gave_up: bool = False  # so many rows were refused that the rest were not tried
     outcomes_noted: Outcomes = Outcomes()  # of earlier runs' releases
-    released_by_host: Mapping[str, int] = field(default_factory=dict)  # only in a dry run
-    held_by_host: Mapping[str, int] = field(default_factory=dict)  # only in a dry run
+    released_by_host: Mapping[str, int] = field(default_factory=dict)  # A dry run's largest.
+    held_by_host: Mapping[str, int] = field(default_factory=dict)  # A dry run's largest.
     failure: Failure | None = None
     stall: str | None = None  # the cause and the remedy, if its runs succeed but nobody takes up their work
     last_output: tuple[str, ...] = ()

@@ -1,15 +1,13 @@
 """What `recrawl explain HOST` tells."""
 
-from collections import Counter
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import date
 
 from config.times import to_ms
-from jobs.admin.forecast import Forecast, silent_since
+from jobs.queue.backlog import Backlog
+from jobs.queue.forecast import Forecast, HostRow
 from jobs.queue.ledger.days import HostDay
-from jobs.queue.policy.records import UpOrDown
 from jobs.queue.policy.rules import by_reason
-from jobs.report.backlog import kind_of
 from jobs.report.review import outage_rows
 from jobs.report.rows import ErrorRow, OutageRow
 from jobs.report.totals import Totals
@@ -28,15 +26,8 @@ class HostDayRow:
 
 @dataclass(frozen=True, kw_only=True)
 class HostStory:
-    host: str
-    state: UpOrDown
-    down_since: datetime | None
-    next_probe_at: datetime | None
-    silent_since: datetime | None
-    finished: int  # in all, as in the next
-    failed_again: int
-    skipped: int
-    held: dict[str, int]
+    row: HostRow
+    held: dict[str, int]  # by reason
     rules: list[int]  # the lines of those that apply to any of its skipped URLs
     errors: list[ErrorRow]
     days: list[HostDayRow]  # those that have outcomes
@@ -44,36 +35,24 @@ class HostStory:
 
 
 def host_story(forecast: Forecast, name: str) -> HostStory:
-    reasons: Counter[str] = Counter()
-    errors: Counter[str] = Counter()
-    rules: set[int] = set()
-    for page in forecast.survey.all_pages():
-        for url in (url for url in forecast.judged_urls(page) if url.name == name):
-            reasons[url.reason or ""] += 1
-            errors[kind_of(url.error)] += 1
-            rules.update(forecast.limits(url).rules)
-    host = forecast.host_states({name})[name]
+    pages = (page.only([each == name for each in page.rows.names]) for page in forecast.survey.all_pages())
+    backlog = Backlog(pages, details_by=forecast.policy)
+    backlog.include([name])
+    [row] = forecast.host_rows(backlog.hosts("skipped", None))
     days, outages = _past(forecast, name) if forecast.survey.ledger else ([], [])
-    shown_errors = errors.most_common(_ERRORS_SHOWN) if forecast.assembly.settings.has_errors else []
+    errors = backlog.errors.most_common(_ERRORS_SHOWN) if forecast.queue.settings.has_errors else []
     return HostStory(
-        host=name,
-        state=host.up_or_down,
-        down_since=silent_since(host),
-        next_probe_at=forecast.next_probe_at(host),
-        silent_since=silent_since(host),
-        finished=host.finished,
-        failed_again=host.failed_again,
-        skipped=reasons.total(),
-        held=by_reason(reasons),
-        rules=sorted(rules),
-        errors=[ErrorRow(kind=kind, skipped=count) for kind, count in shown_errors],
+        row=row,
+        held=by_reason(backlog.held),
+        rules=sorted(backlog.rules),
+        errors=[ErrorRow(kind=kind, skipped=count) for kind, count in errors],
         days=days,
         outages=outages,
     )
 
 
 def _past(forecast: Forecast, name: str) -> tuple[list[HostDayRow], list[OutageRow]]:
-    state, today = forecast.assembly.store.for_reading(), day_number(to_ms(forecast.now))
+    state, today = forecast.queue.store.for_reading(), day_number(to_ms(forecast.now))
     days = range(today + 1 - DAYS_TOLD, today + 1)
     totals = Totals(state, days)
     rows = [

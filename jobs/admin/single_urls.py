@@ -11,12 +11,12 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from config.errors import UsageError
-from config.retry_rules import Rules
 from config.times import from_ms, to_ms
-from jobs.admin.forecast import Forecast, JudgedUrl, silent_since
 from jobs.assembly import Assembly
 from jobs.db.key import Key
 from jobs.errors import NotFound
+from jobs.queue.crawl_queue import CrawlQueue
+from jobs.queue.forecast import Forecast, JudgedUrl, silent_since
 from jobs.queue.ledger.bulk import chunks
 from jobs.queue.ledger.failed_urls import FailedUrls
 from jobs.queue.policy.records import UpOrDown
@@ -104,10 +104,10 @@ class Explanation:
     rules: tuple[int, ...] = ()  # the lines of those that apply
 
 
-def explain(assembly: Assembly, rules: Rules, url: str, now: datetime) -> list[Explanation]:
+def explain(queue: CrawlQueue, url: str, now: datetime) -> list[Explanation]:
     """One for each row that has this URL."""
-    rows = _rows_with(assembly.queue(rules).verified_urls(with_errors=True), [url])
-    forecast = Forecast(assembly, rules, now, [] if None in rows.hosts else [host for host in rows.hosts if host])
+    rows = _rows_with(queue.verified_urls(with_errors=True), [url])
+    forecast = Forecast(queue, now, [] if None in rows.hosts else [host for host in rows.hosts if host])
     wanted = set(rows.keys)
     found = {each.key: each for each in forecast.judged_urls(JudgedPage(rows, [None] * len(rows.keys)))}
     for page in forecast.survey.all_pages():  # A URL's turn depends on its host's other URLs.
@@ -134,7 +134,7 @@ def _explained(forecast: Forecast, url: JudgedUrl) -> Explanation:
         next_release_at=forecast.next_release_at(url),
         next_slot_at=forecast.next_slot_at(url),
         host_state=host.up_or_down,
-        host_awaits_crawler=forecast.pending(url.name) > 0,
+        host_awaits_crawler=forecast.survey.noted.pending[url.name] > 0,
         error=url.error or None,
         silent_since=silent_since(host),
         max_per_host=forecast.limits(url).max_per_host or None,

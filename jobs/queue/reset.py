@@ -14,11 +14,12 @@ from jobs.db.dialect import commit
 from jobs.db.footprint import Footprint
 from jobs.db.key import load_keys
 from jobs.position import START, Position
+from jobs.queue.backlog import Backlog
 from jobs.queue.crawl_queue import CrawlQueue, HostHolds
 from jobs.queue.judge import Judge
 from jobs.queue.ledger.ledger import Ledger, Noted
 from jobs.queue.policy.rules import held_text
-from jobs.queue.selection import HostTally, RetrySelection, UntilAHostIsPaused
+from jobs.queue.selection import RetrySelection, UntilAHostIsPaused
 from jobs.queue.survey import Survey
 from jobs.queue.tables.hosts import HostList, host_of_entry
 from jobs.queue.tables.urls import UrlTable
@@ -32,6 +33,7 @@ from jobs.sweep.selection import EveryRow
 from jobs.sweep.throttle import Throttle
 
 log = structlog.get_logger()
+_TOP_HOSTS = 10  # that a dry run names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,10 +197,10 @@ def _release_in_one_statement(ctx: RunContext, queue: CrawlQueue, urls: UrlTable
 
 
 def _with_top_hosts(result: Report, survey: Survey) -> Report:
-    tally = HostTally()
-    for page in survey.all_pages():
-        tally.add(page)
-    return replace(result, released_by_host=tally.released, held_by_host=tally.held)
+    backlog = Backlog(survey.all_pages())
+    released = {host.name: host.skipped - host.held for host in backlog.hosts("skipped - held", _TOP_HOSTS)}
+    held = {host.name: host.held for host in backlog.hosts("held", _TOP_HOSTS)}
+    return replace(result, released_by_host=+Counter(released), held_by_host=+Counter(held))
 
 
 def _why_stalled(noted: Noted, longest: timedelta | None) -> str | None:

@@ -23,23 +23,6 @@ from jobs.sweep.pace import Pace
 from jobs.sweep.selection import Batch, Batches, Selection
 
 _MOST_EXAMINED = 100_000  # URLs that one batch may pass over, so that the cursor moves on even if all are held
-_MOST_TALLIED = 40_000  # hosts
-
-
-@dataclass(frozen=True)
-class HostTally:
-    """A dry run's counts by host. Among very many hosts, it forgets the smallest as it goes."""
-
-    released: Counter[str] = field(default_factory=Counter)
-    held: Counter[str] = field(default_factory=Counter)
-
-    def add(self, page: JudgedPage) -> None:
-        self.held.update(filter(None, compress(page.rows.names, page.reasons)))
-        self.released.update(filter(None, compress(page.rows.names, page.are_free)))
-        for counts in (self.released, self.held):
-            if len(counts) > _MOST_TALLIED:
-                for name, _ in counts.most_common()[_MOST_TALLIED // 2 :]:
-                    del counts[name]
 
 
 @dataclass

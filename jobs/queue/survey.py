@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import compress
 from operator import not_
@@ -31,6 +31,9 @@ class JudgedPage(NamedTuple):
     @property
     def are_free(self) -> list[bool]:
         return list(map(not_, self.reasons))
+
+    def only(self, wanted: Sequence[bool]) -> "JudgedPage":
+        return JudgedPage(self.rows.only(wanted), list(compress(self.reasons, wanted)))
 
     def part(self, start: int, end: int) -> "JudgedPage":
         return JudgedPage(UrlPage._make(column[start:end] for column in self.rows), self.reasons[start:end])

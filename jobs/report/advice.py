@@ -9,8 +9,9 @@ from datetime import datetime, timedelta
 
 from config.settings import Settings
 from config.wording import counted
+from jobs.queue.forecast import HostRow
 from jobs.queue.policy.limits import Policy
-from jobs.report.rows import Advice, HostSummary
+from jobs.report.rows import Advice
 from jobs.report.totals import Period
 
 _DEAD_AFTER = timedelta(weeks=2)
@@ -20,7 +21,7 @@ _TOO_MANY_RESETS = 24  # for a host's skipped URLs to get through its limit
 _MOST_HOSTS_NAMED = 5  # in one piece of advice
 
 
-def about_hosts(hosts: Sequence[HostSummary], policy: Policy, settings: Settings, now: datetime) -> Iterator[Advice]:
+def about_hosts(hosts: Sequence[HostRow], policy: Policy, settings: Settings, now: datetime) -> Iterator[Advice]:
     pauses, rules = [], []
     for host in (host for host in hosts if re.fullmatch(r"[^.*][^*]*", host.host)):  # A junk link must be no pattern.
         limits, skipped = policy.limits_for(host.host, ""), counted(host.skipped, "skipped URL")
@@ -47,7 +48,7 @@ def about_hosts(hosts: Sequence[HostSummary], policy: Policy, settings: Settings
         )
 
 
-def _takes_all_it_gets(host: HostSummary, cap: int) -> bool:
+def _takes_all_it_gets(host: HostRow, cap: int) -> bool:
     return host.finished >= 3 * cap and host.failed_again <= host.finished / 10
 
 

@@ -2,8 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from config.retry_rules import Rules
-from jobs.assembly import Assembly
+from jobs.queue.crawl_queue import CrawlQueue
 from jobs.report import summary
 from jobs.report.review import days_of, review
 from jobs.result import Report, Run
@@ -18,13 +17,13 @@ class ReportJob(Job):
     name = "recrawl-report"
     is_built_in = True
 
-    def __init__(self, assembly: Assembly, rules: Rules) -> None:
-        self.schedule, self._assembly, self._rules = assembly.settings.report_schedule, assembly, rules
+    def __init__(self, queue: CrawlQueue) -> None:
+        self.schedule, self._queue = queue.settings.report_schedule, queue
 
     def run(self, ctx: RunContext) -> Report:
         """It covers the whole days up to yesterday, so that one report follows on from the last."""
         end = ctx.as_of - _DAY
-        found = review(self._assembly, self._rules, days_of(end - self._longest_gap(ctx.as_of), end), ctx.as_of)
+        found = review(self._queue, days_of(end - self._longest_gap(ctx.as_of), end), ctx.as_of)
         advice = (line for each in found.advice for line in ("", each.message, *each.paste.splitlines()))
         return Report(remarks=(f"{summary.title(found)}:", *summary.sentences(found), *advice))
 

@@ -1,27 +1,25 @@
 """Putting a report together, from the daily totals, the hosts' states and the URLs that are skipped now."""
 
-import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from config.retry_rules import Rules
 from config.times import from_ms, to_ms
-from jobs.assembly import Assembly
 from jobs.errors import MappingError
+from jobs.queue.backlog import Backlog
 from jobs.queue.crawl_queue import CrawlQueue
+from jobs.queue.forecast import Forecast, HostRow
 from jobs.queue.ledger.days import HostDay, Outage
 from jobs.queue.ledger.host_states import HostStates
 from jobs.queue.ledger.open_releases import read_releases
 from jobs.queue.ledger.paused_hosts import read_paused_hosts
-from jobs.queue.policy.records import DAY, HostState
+from jobs.queue.policy.records import DAY
 from jobs.queue.reset import ResetJob
 from jobs.queue.tables.hosts import Host
 from jobs.report import advice
-from jobs.report.backlog import Backlog, read_backlog
-from jobs.report.rows import ErrorRow, HostSummary, OutageRow, Review
+from jobs.report.rows import ErrorRow, OutageRow, Review
 from jobs.report.totals import Totals
 from jobs.state.job_days import DAYS_KEPT, day_number
 from jobs.state.runs import last_complete_run
@@ -38,22 +36,23 @@ def days_of(since: datetime, now: datetime) -> range:
     return range(today + 1 - min(max(count, 1), DAYS_KEPT), today + 1)
 
 
-def review(assembly: Assembly, rules: Rules, days: range, now: datetime) -> Review:
-    state, queue, settings = assembly.store.for_reading(), assembly.queue(rules), assembly.settings
+def review(queue: CrawlQueue, days: range, now: datetime) -> Review:
+    state, settings = queue.store.for_reading(), queue.settings
     days_before = range(days[0] - len(days), days[0])
-    totals, backlog = Totals(state, range(days_before[0], days.stop)), _backlog(queue)
+    totals = Totals(state, range(days_before[0], days.stop))
     period, outcomes = totals.period(days), totals.hosts(days)
-    hosts = _hosts(state, outcomes, backlog.by_host)
+    backlog, hosts = _backlog(queue, now)
+    hosts = [replace(host, **outcomes.get(host.host, HostDay())._asdict()) for host in hosts]
     outages = outage_rows(state, _latest_outages(totals.outages(days), hosts[:_ROWS_SHOWN]))
-    errors = backlog.by_error.most_common(_ROWS_SHOWN) if settings.has_errors else []
+    errors = backlog.errors.most_common(_ROWS_SHOWN) if settings.has_errors else []
     paused = read_paused_hosts(state, now, subdomains=settings.cooldown_subdomains)
     return Review(
         queue=settings.urls_table,
         tracks_retries=settings.tracks_retries,
         period=period,
         previous=totals.period(days_before),
-        skipped_now=backlog.by_host.total(),
-        skipped_on_down_hosts=sum(host.skipped for host in hosts if host.down_since),
+        skipped_now=backlog.skipped,
+        skipped_on_down_hosts=sum(host.skipped for host in hosts if host.silent_since),
         advice=[
             *advice.about_the_crawler(period, _long_pending(state)),
             *advice.about_the_settings(period, queue.policy),
@@ -65,19 +64,6 @@ def review(assembly: Assembly, rules: Rules, days: range, now: datetime) -> Revi
         outages=list(outages),
         errors=[ErrorRow(kind=kind, skipped=count) for kind, count in errors],
         jobs=totals.jobs(days),
-    )
-
-
-def _host_row(name: str, state: HostState, outcomes: HostDay, skipped: int) -> HostSummary:
-    silent_since = from_ms(state.silent_since) if state.silent_since else None
-    return HostSummary(
-        host=name,
-        skipped=skipped,
-        finished=outcomes.finished,
-        failed_again=outcomes.failed_again,
-        state=state.up_or_down,
-        down_since=silent_since,
-        silent_since=silent_since,
     )
 
 
@@ -93,29 +79,22 @@ def outage_rows(state: State, outages: Iterable[Outage]) -> Iterator[OutageRow]:
             yield row
 
 
-def _backlog(queue: CrawlQueue) -> Backlog:
-    """It is empty if the table has no URL column or no key, which a reset without retry rules does not need."""
+def _backlog(queue: CrawlQueue, now: datetime) -> tuple[Backlog, list[HostRow]]:
+    """Count the skipped URLs, and list the hosts that have the most, as `recrawl hosts` does."""
     try:
-        urls = queue.open_urls(with_errors=True)
-        urls.reader()
-    except MappingError:
+        forecast = Forecast(queue, now)
+    except MappingError:  # A reset without retry rules needs no URL column and no key.
         if queue.settings.tracks_retries:
             raise
-        return Backlog()
-    return read_backlog(urls)
+        return Backlog([]), []
+    backlog = Backlog(forecast.survey.all_pages(), details_by=queue.policy)
+    return backlog, list(forecast.host_rows(backlog.hosts("skipped", _HOSTS_WEIGHED)))
 
 
-def _hosts(state: State, outcomes: Mapping[str, HostDay], skipped: Counter[str]) -> list[HostSummary]:
-    """The hosts that have skipped URLs, in the order of `recrawl hosts`."""
-    names = heapq.nsmallest(_HOSTS_WEIGHED, skipped.keys() - {""}, key=lambda name: (-skipped[name], name))
-    states = HostStates(state).read(names)
-    return [_host_row(name, states[name], outcomes.get(name, HostDay()), skipped[name]) for name in names]
-
-
-def _latest_outages(outages: Iterable[Outage], hosts: Sequence[HostSummary]) -> list[Outage]:
+def _latest_outages(outages: Iterable[Outage], hosts: Sequence[HostRow]) -> list[Outage]:
     """One for each host that has had any. One that lasts may have begun before the period."""
     latest = {outage.host: outage for outage in sorted(outages)}
-    latest |= {host.host: Outage(host.host, to_ms(host.down_since), 0) for host in hosts if host.down_since}
+    latest |= {host.host: Outage(host.host, to_ms(host.silent_since), 0) for host in hosts if host.silent_since}
     return [latest[host.host] for host in hosts if host.host in latest]
 
 

@@ -3,20 +3,9 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from jobs.queue.forecast import HostRow
 from jobs.queue.ledger.days import HostDay
-from jobs.queue.policy.records import UpOrDown
 from jobs.report.totals import DayRow, JobRow, Period
-
-
-@dataclass(frozen=True, kw_only=True)
-class HostSummary:
-    host: str
-    skipped: int  # now
-    finished: int
-    failed_again: int
-    state: UpOrDown
-    down_since: datetime | None
-    silent_since: datetime | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +37,7 @@ class Review:
     skipped_on_down_hosts: int  # of the first thousand
     advice: list[Advice]
     days: list[DayRow]
-    hosts: list[HostSummary]  # those with the most skipped URLs first
+    hosts: list[HostRow]  # those with the most skipped URLs first. Their outcomes are those of the period.
     timeline: dict[str, list[HostDay]]  # for each of `hosts`, one for each of `days`
     outages: list[OutageRow]
     errors: list[ErrorRow]

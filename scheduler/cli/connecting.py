@@ -10,11 +10,11 @@ import structlog
 from config.errors import SettingsError
 from config.loading import Config
 from jobs.admin.drift import REMEDY, Drift, can_see_daemons, find_drift, read_daemons, variables_to_borrow
-from jobs.admin.forecast import Forecast
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
 from jobs.errors import Denied, StateError
 from jobs.queue.crawl_queue import CrawlQueue
+from jobs.queue.forecast import Forecast
 from jobs.queue.tables.hosts import Host
 from jobs.run.job import Job
 from jobs.run.settings_drift import describe
@@ -39,7 +39,7 @@ class Connected:
         return self.assembly.queue(self.config.retry_rules)
 
     def forecast(self, now: datetime, hosts: Sequence[Host] = ()) -> Forecast:
-        return Forecast(self.assembly, self.config.retry_rules, now, hosts)
+        return Forecast(self.queue, now, hosts)
 
     @property
     def lacks_a_daemon(self) -> bool:

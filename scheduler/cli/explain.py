@@ -14,7 +14,7 @@ from jobs.queue.policy.rules import Reason
 from jobs.queue.tables.cooldown_time import FOR_EVER
 from jobs.queue.tables.hosts import host_of_entry
 from scheduler.cli.connecting import Connected, connect_as_the_daemon
-from scheduler.cli.report import error_blocks, outage_blocks, section
+from scheduler.cli.report import error_blocks, host_json, outage_blocks, section
 from scheduler.cli.session import Session
 from scheduler.cli.terminal import Block, Cell, Table
 from scheduler.cli.times import Times
@@ -34,12 +34,13 @@ def explain(session: Session, url: str) -> None:
     connected, now = connect_as_the_daemon(session, session.load()), utc_now()
     times = Times(session.zone, now)
     try:  # first as a URL, because some tables store URLs without a scheme
-        rows = single_urls.explain(connected.assembly, connected.config.retry_rules, url, now)
+        rows = single_urls.explain(connected.queue, url, now)
     except NotFound:
         if "/" in url or not (host := host_of_entry(url)):
             raise
         story = host_story(connected.forecast(now, [host]), host.name)
-        session.show(asdict(story), _story(story, times))
+        data = asdict(story)
+        session.show(host_json(story.row) | {key: data[key] for key in data if key != "row"}, _story(story, times))
         return
     text = (line for row in rows for line in _explained(row, connected, times))
     session.show({"url": url, "rows": list(map(asdict, rows))}, text)
@@ -116,16 +117,17 @@ def _why_it_is_held(row: single_urls.Explanation, reason: Reason, times: Times) 
 
 
 def _story(story: HostStory, times: Times) -> Iterator[Block]:
-    if story.silent_since:
-        yield f"No row of {story.host} has finished since {times.in_sentence(story.silent_since)}."
-    if story.next_probe_at:
-        yield f"Its next probe is at {times.in_sentence(story.next_probe_at)}, if a URL is due then."
-    if story.finished or story.failed_again:
-        yield f"Of its releases so far, {story.finished} finished and {story.failed_again} failed again."
+    host = story.row
+    if host.silent_since:
+        yield f"No row of {host.host} has finished since {times.in_sentence(host.silent_since)}."
+    if host.next_probe_at:
+        yield f"Its next probe is at {times.in_sentence(host.next_probe_at)}, if a URL is due then."
+    if host.finished or host.failed_again:
+        yield f"Of its releases so far, {host.finished} finished and {host.failed_again} failed again."
     yield from (f"The rule at line {line} applies." for line in story.rules)
-    free = story.skipped - sum(story.held.values())
-    backlog = f"{counted(story.skipped, 'skipped URL')}, of which a reset would now release {free}"
-    yield f"{story.host} has {backlog if story.skipped else 'no skipped URL'}."
+    free = host.skipped - sum(story.held.values())
+    backlog = f"{counted(host.skipped, 'skipped URL')}, of which a reset would now release {free}"
+    yield f"{host.host} has {backlog if host.skipped else 'no skipped URL'}."
     held: list[list[Cell]] = [
         [story.held[reason], reason, why] for reason, why in _WHY_HELD.items() if story.held[reason]
     ]

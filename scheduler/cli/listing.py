@@ -13,8 +13,8 @@ from typing import Generic, TypeVar
 from config.errors import RecrawlError, UsageError
 from config.times import utc_now
 from jobs.admin import listing
-from jobs.admin.forecast import Forecast
-from jobs.admin.listing import HostRow, UrlRow
+from jobs.admin.listing import UrlRow
+from jobs.queue.forecast import Forecast, HostRow
 from jobs.queue.policy.rules import Reason
 from jobs.queue.tables.hosts import Host
 from jobs.report.summary import STATE_WORDS

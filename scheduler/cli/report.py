@@ -6,6 +6,7 @@ from pathlib import Path
 
 from config.errors import UsageError
 from config.times import format_duration, utc_now
+from jobs.queue.forecast import HostRow
 from jobs.report import summary
 from jobs.report.review import days_of, review
 from jobs.report.rows import ErrorRow, OutageRow, Review
@@ -18,7 +19,7 @@ from scheduler.cli.times import Times, past_time
 def report(session: Session, since: str, page: Path | None) -> None:
     connected, now = connect_as_the_daemon(session, stateful(session.load())), utc_now()
     days = days_of(past_time(since, session.zone, now), now)
-    found = review(connected.assembly, connected.config.retry_rules, days, now)
+    found = review(connected.queue, days, now)
     if page:
         write_page(found, page)
     session.show(_json(found), [f"The report is in {page}."] if page else _text(found, Times(session.zone, now)))
@@ -36,7 +37,13 @@ def write_page(found: Review, path: Path) -> None:
 def _json(found: Review) -> Json:
     data = asdict(found)
     del data["timeline"]
+    data["hosts"] = list(map(host_json, found.hosts))
     return {**data.pop("period"), **data}
+
+
+def host_json(row: HostRow) -> dict[str, object]:
+    """The report and `explain HOST` also give the start of a silence as `down_since`."""
+    return vars(row) | {"down_since": row.silent_since}
 
 
 def _text(found: Review, times: Times) -> Iterator[Block]:

@@ -1,6 +1,5 @@
 """A run, as JSON and as text."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from rich.text import Text
@@ -12,7 +11,6 @@ from jobs.run.job import Job
 from scheduler.cli.session import Json
 from scheduler.cli.terminal import ERROR, FAINT, OK, WARNING, Block, Table, has_screen, joined, styled
 
-_TOP_HOSTS = 10
 _STYLES = {"running": "", "success": OK, "failure": ERROR}
 
 
@@ -83,7 +81,4 @@ def outcomes_text(outcomes: Outcomes) -> str:
 
 
 def _top_hosts(result: Run) -> Mapping[str, Mapping[str, int]]:
-    return {
-        "released": dict(Counter(result.report.released_by_host).most_common(_TOP_HOSTS)),
-        "held": dict(Counter(result.report.held_by_host).most_common(_TOP_HOSTS)),
-    }
+    return {"released": result.report.released_by_host, "held": result.report.held_by_host}

@@ -43,5 +43,5 @@ def _write_report(session: Session, config: Config) -> None:
 
     now, page = utc_now(), Path(tempfile.mkdtemp(prefix="recrawl-report-"), "demo.html")
     assembly = session.open(config)
-    write_page(review(assembly, config.retry_rules, days_of(now, now), now), page)
+    write_page(review(assembly.queue(config.retry_rules), days_of(now, now), now), page)
     log.info("report written", file=str(page))

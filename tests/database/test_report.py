@@ -12,9 +12,9 @@ from benchmarks import simulation, worlds
 from benchmarks.simulation import AUTO
 from config.times import format_duration
 from jobs.admin.host_story import host_story
+from jobs.queue.backlog import kind_of
 from jobs.queue.ledger.days import HOSTS_A_DAY, Day, HostDay, Outage, add_to_day, read_days
 from jobs.report import summary
-from jobs.report.backlog import kind_of
 from jobs.report.review import days_of, review
 from jobs.state.job_days import DAYS_KEPT
 from tests.conftest import every_database, only
@@ -23,7 +23,7 @@ from tests.support.real_queue import RealQueue
 
 
 def report_at(queue, hour, days):
-    return review(queue, queue.config.retry_rules, days_of(at(hour) - timedelta(days=days), at(hour)), at(hour))
+    return review(queue.with_rules, days_of(at(hour) - timedelta(days=days), at(hour)), at(hour))
 
 
 class CountingQueue(RealQueue):
@@ -78,7 +78,12 @@ def test_an_outage_is_told_from_its_first_release_to_its_end_beside_the_period_b
     with playing(crawl, pages("a.example", 1), **AUTO, history_limit=2) as play:
         assert list(play.hours([0, 1, 8, 9], DOWN)) == [0, 8]
         story = host_story(play.forecast(at(10)), "a.example")
-        assert (story.state, story.down_since, story.skipped, story.held["backoff"]) == ("down", at(0), 1, 1)
+        assert (story.row.state, story.row.silent_since, story.row.skipped, story.held["backoff"]) == (
+            "down",
+            at(0),
+            1,
+            1,
+        )
         assert [(day.finished, day.failed_again) for day in story.days] == [(0, 2)]
         assert list(play.hours([40, 41], UP)) == [40]
         found, outages = report_at(play.queue, 42, days=1), host_story(play.forecast(at(42)), "a.example").outages

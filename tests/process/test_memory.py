@@ -6,9 +6,8 @@ import pytest
 from psycopg.types.datetime import DateLoader
 
 from benchmarks.retries import measured
-from config.retry_rules import Rules
 from jobs.admin import listing
-from jobs.admin.forecast import Forecast
+from jobs.queue.forecast import Forecast
 from jobs.queue.tables.hosts import host_of_entry, host_of_url
 from tests.conftest import first_install, only
 from tests.database.test_retries import START
@@ -66,7 +65,7 @@ def test_long_urls_are_read_whole_though_a_page_holds_only_their_start(crawl):
         crawl.insert("urls", "url visited", [(url, -1) for url in [*urls, None]])
         with crawl.queue(retry_track="true") as queue:
             assert queue.urls().read([1, 2, 3, 4, 5]).url_crcs == [zlib.crc32(url.encode()) for url in urls]
-            listed = [(row.url, row.host) for row in listing.skipped_urls(Forecast(queue, Rules(), START))]
+            listed = [(row.url, row.host) for row in listing.skipped_urls(Forecast(queue.with_rules, START))]
         assert listed == [*((url, "a.example") for url in urls), ("", None)]
 
 

@@ -47,6 +47,10 @@ class Queue(Assembly):
         super().__init__(config.settings)
         self.config, self.jobs = config, all_jobs(config, self)
 
+    @property
+    def with_rules(self):
+        return self.queue(self.config.retry_rules)
+
     def job(self, name):
         return find_job(self.jobs, name)
 

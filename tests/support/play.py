@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
-from jobs.admin.forecast import Forecast
 from jobs.admin.single_urls import explain
+from jobs.queue.forecast import Forecast
 from jobs.queue.ledger.host_states import count_down
 from jobs.run.listener import Listener
 from tests.support.crawl import NoRest
@@ -44,10 +44,10 @@ class Play:
         return counts
 
     def forecast(self, now, *hosts):
-        return Forecast(self.queue, self.queue.config.retry_rules, now, hosts)
+        return Forecast(self.queue.with_rules, now, hosts)
 
     def explain(self, now, url):
-        return explain(self.queue, self.queue.config.retry_rules, url, now)[0]
+        return explain(self.queue.with_rules, url, now)[0]
 
     @property
     def hosts_down(self):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import sqlalchemy as sa
 
 from jobs.admin import listing
-from jobs.admin.forecast import Forecast
+from jobs.queue.forecast import Forecast
 from jobs.queue.ledger.paused_hosts import pause_hosts
 from jobs.queue.tables.hosts import Host
 from jobs.run.listener import Listener
@@ -234,7 +234,7 @@ class World:
 
     def listed(self):
         """What `recrawl urls` says of each skipped URL."""
-        rows = listing.skipped_urls(Forecast(self.queue, self.queue.config.retry_rules, self.now))
+        rows = listing.skipped_urls(Forecast(self.queue.with_rules, self.now))
         return {int(row.url.replace(" ", "/").rpartition("/")[2]): row for row in rows}
 
     def try_once(self, job, listener=None, stop=None):
