@@ -1,7 +1,7 @@
 """From the environment and an env file to settings, or to a list of everything that is wrong with them."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,9 +9,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from config import settings_warnings
-from config.characters import INVISIBLE, plain
+from config.characters import plain
 from config.database.url import DatabaseUrl
-from config.envfile import PREFIX, EnvFile, Given, read_env_file
+from config.envfile import EnvFile, Given, read_env_file
 from config.errors import SettingsError
 from config.fragments import set_columns
 from config.in_force import Setting, describe
@@ -21,6 +21,7 @@ from config.jobfiles.sql_file import read_sql_jobs
 from config.jobfiles.sql_script import Family, Script, SqlJobFile
 from config.retry_rules import Rules, read_rules
 from config.settings import AUTO_RETRY, Settings, variable
+from config.sources import Source, winning
 from config.textfile import is_utf8, unquote
 from config.times import parse_zone, system_zone
 
@@ -28,29 +29,6 @@ SQL_JOB_DIGEST = "the digest of the SQL job "  # with the job's name, a key amon
 RULES_DIGEST = "the digest of the retry rules"  # likewise
 FROM_AUTO = "RECRAWL_RETRY=auto"  # as the source of a setting
 _ENV_FILE, _TIMEZONE, _RETRY = map(variable, ("env_file", "timezone", "retry"))
-
-
-def _ours(variables: Mapping[str, Given]) -> dict[str, Given]:
-    """An empty variable is the same as one that is unset."""
-    return {
-        name: Given(text, given.source)
-        for name, given in variables.items()
-        if name.upper().startswith(PREFIX) and (text := _cleaned(name, given.text))
-    }
-
-
-def _found_in(source: str, texts: Mapping[str, str]) -> dict[str, Given]:
-    return _ours({name: Given(text, source) for name, text in texts.items()})
-
-
-def _cleaned(name: str, text: str) -> str:
-    """`docker --env-file` leaves the quotes on a value, a CRLF file the CR, and a web page invisible characters."""
-    if name == variable("database_password"):
-        return text
-    text = text.strip().strip(INVISIBLE).strip()
-    if text == "'NULL'" and "_STATUS_" in name:  # these quotes make it a label
-        return text
-    return unquote(text).strip()
 
 
 @dataclass(frozen=True)
@@ -115,10 +93,8 @@ def load(
 ) -> Config:
     """Read the settings and their files. With `needs_database=None`, the jobs decide whether a database is needed."""
     problems: list[str] = []
-    given, file = _gathered(environ, env_file, problems)
-    if _RETRY in given and plain(given[_RETRY].text).lower() == "auto":
-        given = _found_in(FROM_AUTO, {variable(name): text for name, text in AUTO_RETRY.items()}) | given
-    settings = _validated(given, problems)
+    sources, file = _sources(environ, env_file, problems)
+    settings, given = _validated(sources, problems), winning(sources)
     url = _checked_together(settings, needs_database, problems)
     family = url.family if url else None
 
@@ -148,21 +124,21 @@ def load(
     return config
 
 
-def _gathered(
-    environ: Mapping[str, str], env_file: Path | None, problems: list[str]
-) -> tuple[dict[str, Given], EnvFile]:
-    """Our variables. The option wins over the environment, and that wins over the file."""
-    given = _found_in("environment", environ) | _found_in("--env-file", {_ENV_FILE: str(env_file or "")})
+def _sources(environ: Mapping[str, str], env_file: Path | None, problems: list[str]) -> tuple[list[Source], EnvFile]:
+    """List where variables come from, the strongest first."""
+    sources = [Source.named("--env-file", {_ENV_FILE: str(env_file or "")}), Source.named("environment", environ)]
     file = EnvFile()
-    if env_file:
-        file = read_env_file(env_file, "--env-file")
-    elif named := given.get(_ENV_FILE):
-        file = read_env_file(Path(named.text), _ENV_FILE)
+    if named := winning(sources).get(_ENV_FILE):
+        file = read_env_file(env_file or Path(named.text), "--env-file" if env_file else _ENV_FILE)
     problems += file.problems
-    given = _ours(file.variables) | given
+    sources.append(Source(file.variables))
+
+    given = winning(sources)
+    if _RETRY in given and plain(given[_RETRY].text).lower() == "auto":
+        sources.append(Source.named(FROM_AUTO, {variable(name): text for name, text in AUTO_RETRY.items()}))
     if _TIMEZONE not in given:
-        given[_TIMEZONE] = _default_zone(environ, problems)
-    return given, file
+        sources.append(Source({_TIMEZONE: _default_zone(environ, problems)}))
+    return sources, file
 
 
 def _default_zone(environ: Mapping[str, str], problems: list[str]) -> Given:
@@ -175,12 +151,13 @@ def _default_zone(environ: Mapping[str, str], problems: list[str]) -> Given:
     return Given("/etc/localtime" if zone == "local" else zone, "TZ" if named else "system")
 
 
-def _validated(given: Mapping[str, Given], problems: list[str]) -> Settings:
-    """Wrong values are noted and left out, so that the checks across settings still run."""
+def _validated(sources: Sequence[Source], problems: list[str]) -> Settings:
+    """Read the settings. Wrong values are noted and left out, so that the checks across settings still run."""
+    given = winning(sources)
     texts = {name: given[name].text for name in map(variable, Settings.model_fields) if name in given}
     wrong = {}
     try:
-        settings = Settings.from_variables(texts)
+        settings = Settings(sources=sources)  # type: ignore[call-arg]
     except ValidationError as invalid:
         for error in invalid.errors(include_input=False):
             message = error["msg"].removeprefix("Value error, ").replace("Input should be", "it should be")
@@ -192,8 +169,8 @@ def _validated(given: Mapping[str, Given], problems: list[str]) -> Settings:
     if not wrong:
         return settings
     problems += [f"{name}: {message}" for name, message in wrong.items()]
-    right = {name: text for name, text in texts.items() if name not in wrong}
-    return Settings.from_variables({_TIMEZONE: "UTC"} | right)
+    rest = [*(source.without(wrong) for source in sources), Source.named("default", {_TIMEZONE: "UTC"})]
+    return Settings(sources=rest)  # type: ignore[call-arg]
 
 
 def _checked_together(settings: Settings, needs_database: bool | None, problems: list[str]) -> DatabaseUrl | None:

@@ -3,13 +3,13 @@
 The settings come in groups, so that a part of the program can ask for just the group that it reads.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
-from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from config import values as v
 from config.database.url import DatabaseUrl
@@ -201,13 +201,6 @@ class Settings(
     env_file: Path | None = None
 
     @classmethod
-    def from_variables(cls, variables: Mapping[str, str]) -> "Settings":
-        """`variables` stand in for the environment, because they may come from an env file or a daemon too."""
-        source = EnvSettingsSource(cls)
-        source.env_vars = {name.lower(): text for name, text in variables.items()}
-        return cls(**source())
-
-    @classmethod
     def settings_customise_sources(
         cls,
         settings_cls: type[BaseSettings],
@@ -215,8 +208,9 @@ class Settings(
         *_: PydanticBaseSettingsSource,
         **__: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """The process's own environment counts only through `from_variables`."""
-        return (init_settings,)
+        """`Settings(sources=[...])` reads those, in their order. `config/loading.py` lists them."""
+        assert isinstance(init_settings, InitSettingsSource)
+        return (init_settings, *init_settings.init_kwargs.pop("sources", ()))
 
     @property
     def has_queue_jobs(self) -> bool:

@@ -24,9 +24,7 @@ from jobs.commands.processes import in_session
 from jobs.result import Failure, Report
 
 KILL_AFTER = 5.0  # seconds from SIGTERM to SIGKILL
-RAISE_LIMITS = (
-    "Raise the limits on open files, processes and memory (`ulimit -n`, `-u` and `-v`), or start fewer lines at once."
-)
+_RAISE_LIMITS = "Raise the limits on open files and processes (`ulimit -n` and `-u`), or start fewer lines at once."
 _SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 
 
@@ -49,7 +47,7 @@ class Shell:
             process = self._start(env, lock)
         except OSError as error:
             is_over_limit = error.errno in (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
-            remedy = RAISE_LIMITS if is_over_limit else "Check SHELL and HOME in the crontab."
+            remedy = _RAISE_LIMITS if is_over_limit else "Check SHELL and HOME in the crontab."
             return Report(failure=Failure("cannot_start", f"Line {self.command.line} did not start: {error}. {remedy}"))
         began, ending = time.monotonic(), None
         with process, selectors.PollSelector() as selector:  # unlike epoll, it needs no descriptor of its own

@@ -10,7 +10,6 @@ from config.times import utc_now
 from config.wording import counted
 from jobs.commands.job import CommandJob
 from jobs.commands.recorder import LocalRecorder
-from jobs.commands.shell import RAISE_LIMITS
 from jobs.errors import Busy
 from jobs.result import Counts, Failure, Run
 from jobs.run.health import HANGING, is_trouble
@@ -48,7 +47,6 @@ class CommandJobs:
             work=partial(self._run, job),
             schedule=job.schedule,
             on_overlap=partial(self._skip, job),
-            on_no_thread=partial(self._refuse, job),
             is_watched=False,
         )
 
@@ -97,9 +95,6 @@ class CommandJobs:
         if (count >= _HANGS_AFTER or has_run_for_long) and not job.options.timeout:
             message = f"It is still running, so it has been skipped {counted(count, 'time')}. {HANGING}"
             self._own_runs.note_failure(_failed_run(job, Failure("still_running", message)))
-
-    def _refuse(self, job: CommandJob) -> None:
-        self._end(job, _failed_run(job, Failure("cannot_start", f"No thread could be started for it. {RAISE_LIMITS}")))
 
 
 def _failed_run(job: CommandJob, failure: Failure) -> Run:

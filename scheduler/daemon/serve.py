@@ -229,9 +229,8 @@ class Daemon:
             time.sleep(0.02)
         self._alerting.wait_for_sends(max(0, began + _SEND_WITHIN - time.monotonic()))
         last_writes = threading.Thread(target=self._write_last_records, name="last records", daemon=True)
-        with suppress(RuntimeError):  # no thread could be started, and our rows then run out by themselves
-            last_writes.start()
-            last_writes.join(min(seconds_left(), KILL_AFTER))
+        last_writes.start()
+        last_writes.join(min(seconds_left(), KILL_AFTER))
         log.info("stopped")
 
     def _write_last_records(self) -> None:

@@ -1,18 +1,14 @@
 """APScheduler, set up to run the daemon's tasks with cron's meaning of a schedule and an eye on the system clock."""
 
-import resource
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import structlog
 from apscheduler.events import EVENT_JOB_EXECUTED, EVENT_JOB_MAX_INSTANCES, JobEvent, JobExecutionEvent
-from apscheduler.executors.base import BaseExecutor, run_job
-from apscheduler.job import Job
+from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.jobstores.memory import MemoryJobStore
 from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
@@ -29,8 +25,7 @@ _STALE_AFTER = 15  # seconds without a pass of the scheduler's loop
 _SMALLEST_STEP = 0.5  # seconds by which the clock must jump for us to act
 _NEVER_REPEAT_WITHIN = timedelta(seconds=5)  # a step back this small repeats no command, however frequent
 _AFTER_A_BUG = 30  # seconds
-_STACK_BYTES = 1 << 20  # of each thread. The usual 8 MB would soon use up a limit on virtual memory.
-_RESERVED_BYTES = 100 << 20
+_MOST_THREADS = 10_000  # so that no task waits for a thread. They are started as they are needed.
 _NEVER = datetime(9000, 1, 1, tzinfo=UTC)
 
 
@@ -41,8 +36,6 @@ class Task:
     schedule: Schedule | None = None
     # Called when its time comes while it is still at work. Without this, it is called again as soon as it has ended.
     on_overlap: Callable[[], None] | None = None
-    # Called when its time comes and the system allows no further thread. Without this, it is tried again soon.
-    on_no_thread: Callable[[], None] | None = None
     is_watched: bool = True  # False for work that has no time-out of ours, and so cannot be called stuck
 
 
@@ -69,33 +62,13 @@ class _WatchedStore(MemoryJobStore):  # type: ignore[misc]
         return super().get_due_jobs(now)
 
 
-class _ThreadForEach(BaseExecutor):  # type: ignore[misc]
-    """A pool that cannot start a thread keeps the work, and loses count of what is running."""
-
-    def __init__(self, may_be_refused: Callable[[str], bool], on_no_thread: Callable[[str], None]) -> None:
-        super().__init__()
-        self._may_be_refused, self._on_no_thread = may_be_refused, on_no_thread
-
-    def _do_submit_job(self, job: Job, run_times: list[datetime]) -> None:
-        def work() -> None:
-            self._run_job_success(job.id, run_job(job, "default", run_times, self._logger.name))
-
-        try:
-            if self._may_be_refused(job.id) and _is_short_of_memory():
-                raise RuntimeError("too near the limit on virtual memory")
-            threading.Thread(target=work, name=job.id, daemon=True).start()
-        except RuntimeError:
-            self._on_no_thread(job.id)
-            raise
-
-
 class Timetable:
     def __init__(self, liveness: Liveness, stop: threading.Event) -> None:
         self._liveness, self._stop, self._store = liveness, stop, _WatchedStore()
         self._scheduler = BackgroundScheduler(
             timezone=UTC,
             jobstores={"default": self._store},
-            executors={"default": _ThreadForEach(self._may_be_refused, self._on_no_thread)},
+            executors={"default": ThreadPoolExecutor(_MOST_THREADS)},
             job_defaults={"misfire_grace_time": None, "coalesce": True, "max_instances": 1},
         )
         self._scheduler.add_listener(self._after_work, EVENT_JOB_EXECUTED)
@@ -103,7 +76,6 @@ class Timetable:
         self._tasks: dict[str, Task] = {}
         self._due_again: set[str] = set()
         self._at_work: set[str] = set()
-        self._without_a_thread: deque[str] = deque()
         self._changing = threading.RLock()  # a change of a task's time reads it first
         self._clock_offset = time.time() - time.monotonic()
 
@@ -112,19 +84,18 @@ class Timetable:
         return time.monotonic() - self._store.asked_at < _STALE_AFTER
 
     def start(self) -> None:
-        """Its threads, and the commands that they start, inherit the signal mask of the caller."""
-        threading.stack_size(_STACK_BYTES)
+        """Start APScheduler. Its threads, and the commands that they start, inherit the caller's signal mask."""
         self._scheduler.start()
 
     def stop(self) -> None:
-        """Work that is under way goes on."""
+        """Call no more tasks. Work that is under way goes on."""
         self._scheduler.pause()
 
     def is_at_work(self, names: Set[str]) -> bool:
         return not names.isdisjoint(self._at_work.copy())
 
     def add(self, task: Task) -> None:
-        """It replaces a task of that name. An unchanged schedule keeps its next time, so no run is lost or repeated."""
+        """Add a task, or replace one. An unchanged schedule keeps its next time, so no run is lost or repeated."""
         with self._changing:
             before, self._tasks[task.name] = self._tasks.get(task.name), task
             if not (before and _identity(before) == _identity(task)):
@@ -151,12 +122,6 @@ class Timetable:
 
     def tick(self) -> None:
         """Call every second. Asleep, APScheduler would not notice a clock step or a resume from suspend."""
-        while self._without_a_thread:
-            task = self._tasks.get(name := self._without_a_thread.popleft())
-            if task and task.on_no_thread:
-                task.on_no_thread()
-            else:
-                self.wake(name, after=1)
         offset = time.time() - time.monotonic()
         step, self._clock_offset = offset - self._clock_offset, offset
         if step < -_SMALLEST_STEP:
@@ -196,26 +161,12 @@ class Timetable:
         if after is not None:
             self.wake(event.job_id, after=after)
 
-    def _may_be_refused(self, name: str) -> bool:
-        return (task := self._tasks.get(name)) is not None and task.on_no_thread is not None
-
-    def _on_no_thread(self, name: str) -> None:
-        self._without_a_thread.append(name)  # The scheduler's locks are held, so the next tick deals with it.
-
     def _on_overlap(self, event: JobEvent) -> None:
         if (task := self._tasks.get(event.job_id)) and task.on_overlap:
             task.on_overlap()
             return
         self._due_again.add(event.job_id)
         self.wake(event.job_id, after=1)  # in case it has ended just now
-
-
-def _is_short_of_memory() -> bool:
-    """Python does not survive reaching `ulimit -v`, so the last of it is kept for the daemon itself."""
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if limit == resource.RLIM_INFINITY:
-        return False
-    return limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() < _RESERVED_BYTES
 
 
 def _identity(task: Task) -> str | None:

@@ -174,17 +174,6 @@ def test_a_line_runs_as_written_under_an_ascii_locale(crawl, crontab, tmp_path):
 
 
 @only("sqlite")
-@pytest.mark.slow
-def test_a_limit_on_memory_is_named(crawl, crontab):
-    crontab(*(f"@every 2s sleep 60 # {number}" for number in range(400)))
-    limited = ["sh", "-c", 'ulimit -v 500000; exec "$0" "$@"', EXECUTABLE]
-    daemon = crawl.start("serve", launcher=limited, database_url=None, reset_schedule="off", MALLOC_ARENA_MAX=1)
-    daemon.wait_log("error_code=cannot_start.*ulimit")
-    daemon.signal(signal.SIGTERM)
-    assert daemon.wait().code == 0 and "Traceback" not in daemon.err
-
-
-@only("sqlite")
 @pytest.mark.parametrize("ending", ["timeout", "stop"])
 def test_ending_a_command_ends_its_whole_session(crawl, crontab, tmp_path, ending):
     """`timeout` makes a process group of its own, and the shell inside it ignores SIGTERM."""
