@@ -3,6 +3,8 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
+import click
+
 from config.errors import SettingsError, UsageError
 from config.in_force import Setting
 from config.settings import Settings
@@ -17,6 +19,11 @@ from jobs.catalog import all_jobs
 from jobs.commands.job import CommandJob
 from jobs.result import Finding
 from jobs.run.job import Job
+from scheduler.cli.options import (
+    examples,
+    reporting,
+    subcommand,
+)
 from scheduler.cli.session import Session, error_json
 from scheduler.cli.terminal import FAINT, LEVEL_STYLES, Block, Table, Verbatim, has_screen, joined, styled
 from scheduler.cli.times import Times, relative
@@ -24,7 +31,13 @@ from scheduler.notify.receivers import read_receivers
 from scheduler.observe import logs
 
 
+@subcommand(epilog=examples("recrawl check", "recrawl check --env-file /etc/recrawl/recrawl.env"))
+@reporting
 def check(session: Session) -> int:
+    """Check the settings against the database.
+
+    It writes nothing. If the settings do not fit the tables, it suggests some that probably would.
+    """
     session.on_failure = lambda error: {"ok": False, "findings": [], "error": error_json(error)}
     loaded, now = session.load(needs_database=None, warn=False), utc_now()
     if loaded.settings.log_level != "debug":  # What a run would log as a warning is among the findings.
@@ -101,7 +114,13 @@ def _guess_text(guess: Guess) -> Iterator[Block]:
         )
 
 
+@subcommand(epilog=examples("recrawl config", "recrawl config --env-file /etc/recrawl/recrawl.env --json"))
+@reporting
 def config(session: Session) -> None:
+    """List each setting and where it came from.
+
+    Secrets are masked. It needs no database.
+    """
     settings = session.load(needs_database=False).in_force
     data = {"settings": [{"variable": each.variable, "value": each.text, "source": each.source} for each in settings]}
     session.show(data, _config_text(settings))
@@ -120,7 +139,12 @@ def _config_text(settings: Sequence[Setting]) -> Iterator[Block]:
     yield Table(["DEFAULT", "VALUE"], [(each.variable, each.text) for each in settings if each.source == "default"])
 
 
+@subcommand(epilog=examples("recrawl schedule", "recrawl schedule --from 2027-03-27 --count 3"))
+@click.option("--from", "start", metavar="ISO", help="List the times after this one.  [default: now]")
+@click.option("--count", type=click.IntRange(1, 10000), default=5, show_default=True, help="Times for each job.")
+@reporting
 def schedule(session: Session, start: str | None, count: int) -> None:
+    """List the coming run times. It needs no database."""
     loaded, now = session.load(needs_database=False), utc_now()
     try:
         moment = parse_instant(start, session.zone) if start else now

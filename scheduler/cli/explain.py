@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import assert_never
 
+import click
+
 from config.times import utc_now
 from config.wording import counted
 from jobs.admin import single_urls
@@ -14,6 +16,11 @@ from jobs.queue.policy.rules import Reason
 from jobs.queue.tables.cooldown_time import FOR_EVER
 from jobs.queue.tables.hosts import host_of_entry
 from scheduler.cli.connecting import Connected, connect_as_the_daemon
+from scheduler.cli.options import (
+    examples,
+    reporting,
+    subcommand,
+)
 from scheduler.cli.report import error_blocks, host_json, outage_blocks, section
 from scheduler.cli.session import Session
 from scheduler.cli.terminal import Block, Cell, Table
@@ -30,7 +37,14 @@ _WHY_HELD: dict[Reason, str] = {
 }
 
 
+@subcommand(epilog=examples("recrawl explain 'https://example.com/page?id=7'", "recrawl explain example.com"))
+@click.argument("url", metavar="URL|HOST")
+@reporting
 def explain(session: Session, url: str) -> None:
+    """Say why a URL is waiting, or tell a host's story.
+
+    Give a URL exactly as it is stored.
+    """
     connected, now = connect_as_the_daemon(session, session.load()), utc_now()
     times = Times(session.zone, now)
     try:  # first as a URL, because some tables store URLs without a scheme

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+import click
 from rich.text import Text
 
 from config.times import EPOCH, format_duration, utc_now
@@ -15,6 +16,12 @@ from jobs.run.plan import plan
 from jobs.run.registry import preview
 from jobs.state.history import recent_runs
 from scheduler.cli.connecting import connect_as_the_daemon
+from scheduler.cli.options import (
+    LIMIT,
+    examples,
+    reporting,
+    subcommand,
+)
 from scheduler.cli.runs import outcomes_text, run_json, state_text, step_lines
 from scheduler.cli.session import Session, stateful
 from scheduler.cli.terminal import ERROR, FAINT, WARNING, Block, Cell, Table, has_screen, joined, styled
@@ -62,7 +69,16 @@ def fold(newest_first: Sequence[Run]) -> list[Fold]:
     return folds
 
 
-def history(session: Session, job: str | None, limit: int, since: str | None) -> None:
+@subcommand(epilog=examples("recrawl history", "recrawl history --job reset --limit 100 --json"))
+@click.option("--limit", type=LIMIT, default=20, show_default=True, help="How many runs.")
+@click.option("--job", metavar="JOB", help="Only this job's runs.")
+@click.option("--since", metavar="TIME", help="Only runs since an ISO time, or in the last 3d, say.")
+@reporting
+def history(session: Session, limit: int, job: str | None, since: str | None) -> None:
+    """List past runs, newest first.
+
+    Runs that changed nothing are folded into one line. --json lists every run.
+    """
     connected = connect_as_the_daemon(session, stateful(session.load()))
     state = connected.assembly.store.for_reading()
     start = past_time(since, session.zone, utc_now()) if since else EPOCH

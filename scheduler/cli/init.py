@@ -22,6 +22,11 @@ from jobs.admin.check.guess import Guess, guess_mapping
 from jobs.admin.cron_lines import PlainUpdate, is_like_the_reset, plain_update_of, program_of, runs_sql
 from jobs.catalog import BUILT_IN_NAMES
 from jobs.errors import MappingError
+from scheduler.cli.options import (
+    examples,
+    reporting,
+    subcommand,
+)
 from scheduler.cli.session import Session
 from scheduler.cli.terminal import Block, Table, Verbatim, has_screen, styled
 
@@ -33,8 +38,17 @@ _STATUSES = {
 }
 
 
-def init(session: Session, crontab: Path | None, folder: Path) -> None:
-    moving.refuse_to_overwrite(folder := folder.absolute())
+@subcommand(epilog=examples("recrawl init", "recrawl init --crontab old-crontab --dir /etc/recrawl"))
+@click.option("--crontab", type=click.Path(path_type=Path), metavar="FILE", help="[default: what `crontab -l` prints]")
+@click.option("--dir", "folder", type=click.Path(path_type=Path), metavar="DIR", help="[default: ~/.config/recrawl]")
+@reporting
+def init(session: Session, crontab: Path | None, folder: Path | None) -> None:
+    """Write the files that take over from a crontab.
+
+    It changes nothing in the database or in cron, and overwrites no file.
+    """
+    folder = (folder or Path(click.get_app_dir("recrawl"))).absolute()
+    moving.refuse_to_overwrite(folder)
     setup, text = _Setup(session), _crontab_text(crontab)
     zone = setup.settings.timezone
     try:

@@ -10,16 +10,26 @@ from functools import partial
 from itertools import chain, islice
 from typing import Generic, TypeVar
 
+import click
+
 from config.errors import RecrawlError, UsageError
 from config.times import utc_now
 from jobs.admin import listing
 from jobs.admin.listing import UrlRow
 from jobs.queue.forecast import Forecast, HostRow
-from jobs.queue.policy.rules import Reason
+from jobs.queue.policy.rules import REASONS, Reason
 from jobs.queue.tables.hosts import Host
 from jobs.report.summary import STATE_WORDS
 from scheduler.cli import stdout
 from scheduler.cli.connecting import connect_as_the_daemon
+from scheduler.cli.options import (
+    LIMIT,
+    csv_option,
+    examples,
+    host_option,
+    reporting,
+    subcommand,
+)
 from scheduler.cli.session import Session, error_json
 from scheduler.cli.terminal import ERROR, FAINT, OK, Block, Cell, Table, has_screen, styled
 from scheduler.cli.times import Times
@@ -45,7 +55,12 @@ class _List(Generic[Row]):
     when_empty: str
 
 
-def hosts(session: Session, *, limit: int | None, as_csv: bool) -> None:
+@subcommand(epilog=examples("recrawl hosts --limit 10", "recrawl hosts --csv > hosts.csv"))
+@click.option("--limit", type=LIMIT, metavar="N", help="How many hosts.  [default: 20 on a terminal, else all]")
+@csv_option
+@reporting
+def hosts(session: Session, limit: int | None, as_csv: bool) -> None:
+    """List hosts, those with most skipped URLs first."""
     kind = _List(
         name="hosts",
         row_type=HostRow,
@@ -77,7 +92,16 @@ def _error_and_rules(row: HostRow | UrlRow) -> Iterator[str]:
         yield f"{'Rules: lines' if row.rules[1:] else 'Rule: line'} {', '.join(map(str, row.rules))}."
 
 
-def urls(session: Session, *, reason: Reason | None, hosts: Sequence[Host], limit: int | None, as_csv: bool) -> None:
+@subcommand(
+    epilog=examples("recrawl urls --host example.com", "recrawl urls --held parked --csv > parked.csv"),
+)
+@click.option("--held", type=click.Choice(REASONS, case_sensitive=False), help="Only URLs held for this reason.")
+@host_option(help="Only this host's URLs. It may be repeated.")
+@click.option("--limit", type=LIMIT, metavar="N", help="How many URLs.  [default: 20 on a terminal, else all]")
+@csv_option
+@reporting
+def urls(session: Session, held: Reason | None, hosts: Sequence[Host], limit: int | None, as_csv: bool) -> None:
+    """List skipped URLs, and what holds each back."""
     kind = _List(
         name="urls",
         row_type=UrlRow,
@@ -85,12 +109,12 @@ def urls(session: Session, *, reason: Reason | None, hosts: Sequence[Host], limi
         cells=_url_cells,
         note=lambda row, _: " ".join(_error_and_rules(row)),
         legend=Times.footnote,
-        when_empty="No skipped URL matches." if reason or hosts else "No URL is skipped.",
+        when_empty="No skipped URL matches." if held or hosts else "No URL is skipped.",
     )
     _print(
         session,
         kind,
-        partial(listing.skipped_urls, reason=reason, hosts=hosts),
+        partial(listing.skipped_urls, reason=held, hosts=hosts),
         hosts=hosts,
         limit=limit,
         as_csv=as_csv,

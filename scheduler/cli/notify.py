@@ -1,6 +1,7 @@
 """`recrawl notify`."""
 
 from config.errors import RecrawlError, SettingsError
+from scheduler.cli.options import examples, reporting, subcommand
 from scheduler.cli.session import Session
 from scheduler.notify import messages
 from scheduler.notify.heartbeat import ping
@@ -11,7 +12,10 @@ class NotSent(RecrawlError):
     code = "not_sent"
 
 
+@subcommand(epilog=examples("RECRAWL_NOTIFY_URL=ntfys://ntfy.example/crawler recrawl notify"))
+@reporting
 def notify(session: Session) -> None:
+    """Send a test message to each receiver in RECRAWL_NOTIFY_URL."""
     settings = session.load(needs_database=False).settings
     receivers = read_receivers(settings)
     if not (receivers or settings.heartbeat()):

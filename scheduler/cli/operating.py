@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 
+import click
+
 from config.errors import UsageError
-from config.times import utc_now
+from config.times import parse_duration, utc_now
 from config.wording import counted
 from jobs.admin.setup import create_tables, setup_sql
 from jobs.admin.single_urls import pending_pages
@@ -18,12 +20,42 @@ from jobs.run.registry import set_pause
 from jobs.state.job_states import UNTIL_RESUMED
 from jobs.state.migrate import REVISIONS
 from scheduler.cli.connecting import Connected, connect_as_the_daemon, warn_of_drift
+from scheduler.cli.options import (
+    examples,
+    host_option,
+    reporting,
+    subcommand,
+)
 from scheduler.cli.session import Session, stateful
 from scheduler.cli.terminal import Verbatim
 from scheduler.cli.times import Times
 
 
-def set_paused(
+@subcommand(epilog=examples("recrawl pause reset --for 2h", "recrawl pause --host example.com"))
+@click.argument("job", required=False)
+@host_option(help="Hold this host's skipped URLs. It may be repeated.")
+@click.option(
+    "--for", "duration", type=parse_duration, metavar="DURATION", help="Such as 2h.  [default: until resumed]"
+)
+@reporting
+def pause(session: Session, job: str | None, hosts: Sequence[Host], duration: timedelta | None) -> None:
+    """Pause a job's scheduled runs, or a host, on all replicas."""
+    _set_paused(session, job, hosts, is_paused=True, duration=duration)
+
+
+@subcommand(epilog=examples("recrawl resume reset", "recrawl resume --host example.com"))
+@click.argument("job", required=False)
+@host_option(help="End this host's pause. It may be repeated.")
+@reporting
+def resume(session: Session, job: str | None, hosts: Sequence[Host]) -> None:
+    """End the pause of a job or a host.
+
+    A built-in job that missed a time then runs once, and so does one with `catch-up: on`.
+    """
+    _set_paused(session, job, hosts, is_paused=False)
+
+
+def _set_paused(
     session: Session, job: str | None, hosts: Sequence[Host], *, is_paused: bool, duration: timedelta | None = None
 ) -> None:
     if bool(job) == bool(hosts):
@@ -65,8 +97,14 @@ def _consequences(connected: Connected, name: str) -> Iterator[str]:
             yield f"These jobs change the same table, and go on unless you pause them too: {', '.join(going_on)}."
 
 
-def migrate(session: Session, *, print_sql: bool, is_schema_only: bool, is_confirmed: bool) -> None:
-    config = session.load()
+@subcommand(epilog=examples("recrawl migrate", "recrawl migrate --sql > for-the-dba.sql"))
+@click.option("--sql", "print_sql", is_flag=True, help="Print the statements for a DBA, and change nothing.")
+@click.option("--schema-only", is_flag=True, help="Print only the tables' definitions, for a PostgreSQL subscriber.")
+@click.option("--yes", "-y", is_flag=True, help="Go on even if a publication would include the new tables.")
+@reporting
+def migrate(session: Session, print_sql: bool, schema_only: bool, yes: bool) -> None:
+    """Create, upgrade or repair recrawl's own tables."""
+    config, print_sql = session.load(), print_sql or schema_only
     assembly = session.open(config if config.settings.cooldown_enabled else stateful(config))
     try:
         with suppress(NoSuchTable):  # That is repaired below.
@@ -75,11 +113,11 @@ def migrate(session: Session, *, print_sql: bool, is_schema_only: bool, is_confi
         if not print_sql:  # the statements can be printed without a database
             raise
     if print_sql:
-        script = setup_sql(assembly, is_schema_only=is_schema_only)
+        script = setup_sql(assembly, is_schema_only=schema_only)
         session.show({"sql": script}, map(Verbatim, script.expandtabs(4).splitlines()))
     else:
         try:
-            changed = create_tables(assembly, is_confirmed=is_confirmed)
+            changed = create_tables(assembly, is_confirmed=yes)
         except WouldStopSubscribers as error:
             if not session.can_ask:
                 raise

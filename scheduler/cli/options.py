@@ -1,15 +1,14 @@
 """The options and kinds of argument that several commands share, and examples in `--help`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import click
 
+from jobs.queue.tables.hosts import Host, host_of_entry
 from scheduler.cli.session import Session
-
-if TYPE_CHECKING:
-    from jobs.queue.tables.hosts import Host
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -26,6 +25,9 @@ class Command(click.Command):
 class Group(Command, click.Group):
     command_class = Command
     group_class = type  # Click's way to say that a sub-group is of this class too.
+
+
+subcommand = partial(click.command, cls=Command)
 
 
 def examples(*lines: str) -> str:
@@ -61,12 +63,15 @@ def reporting(command: F) -> F:
     )
 
 
-def parse_host(text: str) -> "Host":
-    from jobs.queue.tables.hosts import host_of_entry
-
+def parse_host(text: str) -> Host:
     host = host_of_entry(text)
     if host is None or host.name.startswith(("*", ".")):
         raise ValueError(
             f"`{text}` is not a host. Write a name such as example.com, with a port if it covers only one."
         )
     return host
+
+
+LIMIT = click.IntRange(1, 10**9)
+host_option = partial(click.option, "--host", "hosts", type=parse_host, multiple=True, metavar="HOST")
+csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print CSV with a header row.")

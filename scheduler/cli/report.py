@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import click
+
 from config.errors import UsageError
 from config.times import format_duration, utc_now
 from jobs.queue.forecast import HostRow
@@ -11,12 +13,22 @@ from jobs.report import summary
 from jobs.report.review import days_of, review
 from jobs.report.rows import ErrorRow, OutageRow, Review
 from scheduler.cli.connecting import connect_as_the_daemon
+from scheduler.cli.options import (
+    examples,
+    reporting,
+    subcommand,
+)
 from scheduler.cli.session import Json, Session, stateful
 from scheduler.cli.terminal import FAINT, Block, Cell, Table, Verbatim, styled
 from scheduler.cli.times import Times, past_time
 
 
+@subcommand(epilog=examples("recrawl report", "recrawl report --since 30d --html report.html"))
+@click.option("--since", metavar="TIME", default="7d", show_default=True, help="A duration, or an ISO time.")
+@click.option("--html", "page", type=click.Path(path_type=Path), metavar="FILE", help="Write a page with charts.")
+@reporting
 def report(session: Session, since: str, page: Path | None) -> None:
+    """Show what became of the releases."""
     connected, now = connect_as_the_daemon(session, stateful(session.load())), utc_now()
     days = days_of(past_time(since, session.zone, now), now)
     found = review(connected.queue, days, now)

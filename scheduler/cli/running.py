@@ -26,6 +26,12 @@ from jobs.run.listener import Listener, Listeners
 from jobs.run.stop import Stop
 from scheduler import signals
 from scheduler.cli.connecting import Connected, connect
+from scheduler.cli.options import (
+    examples,
+    host_option,
+    reporting,
+    subcommand,
+)
 from scheduler.cli.runs import run_json, run_text
 from scheduler.cli.session import Session
 from scheduler.cli.stdout import is_terminal
@@ -90,7 +96,17 @@ class _Interruption:
             os._exit(128 + number)
 
 
-def run(session: Session, name: str, *, dry_run: bool, hosts: Sequence[Host], may_ask: bool) -> int:
+@subcommand(epilog=examples("recrawl run reset --dry-run", "recrawl run reset", "recrawl run reset --host example.com"))
+@click.argument("name", metavar="JOB")
+@click.option("--dry-run", is_flag=True, help="Count what would change, and write nothing.")
+@host_option(help="Reset this host's URLs only. It may be repeated.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask, even if a daemon has other settings.")
+@reporting
+def run(session: Session, name: str, dry_run: bool, hosts: Sequence[Host], yes: bool) -> int:
+    """Run one job now.
+
+    JOB is reset, cooldown, or the name of an SQL job or a crontab job.
+    """
     session.on_failure = lambda error: run_json(
         replace(Run.refused(name, Failure.of(error), utc_now()), dry_run=dry_run)
     )
@@ -111,7 +127,7 @@ def run(session: Session, name: str, *, dry_run: bool, hosts: Sequence[Host], ma
     if job.is_local and isinstance(job, CommandJob):
         result = _run_command(assembly, job, interruption.stop, is_watched=is_watched)
     else:
-        if connected.drift and may_ask and not dry_run and session.can_ask:
+        if connected.drift and not yes and not dry_run and session.can_ask:
             _ask_first(job, interruption)
         result = _run_in_database(assembly, job, interruption.stop, dry_run=dry_run, hosts=hosts, is_watched=is_watched)
     session.show(run_json(result), run_text(job, result))

@@ -10,18 +10,27 @@ import structlog
 from config.loading import Config
 from config.times import utc_now
 from scheduler import demo as simulated
+from scheduler.cli.options import examples, subcommand, with_session
 from scheduler.cli.session import Session
 from scheduler.daemon.serve import Daemon
 
 log = structlog.get_logger()
 
 
+@subcommand(epilog=examples("recrawl serve", "recrawl serve --env-file /etc/recrawl/recrawl.env"))
+@with_session
 def serve(session: Session) -> None:
+    """Run the jobs on their schedules until SIGTERM."""
     Daemon(session.load(needs_database=None, own_signals=True)).serve()
 
 
+@subcommand(epilog=examples("recrawl demo"))
+@with_session
 def demo(session: Session) -> None:
-    """Run the daemon on a simulated crawl until Ctrl-C, and then write its report."""
+    """Run the daemon on a simulated crawl until Ctrl-C.
+
+    It reads no env file, and never touches your database.
+    """
     with tempfile.TemporaryDirectory(prefix="recrawl-demo-") as folder:
         path = Path(folder, "crawl.db")
         simulated.create_crawl(path)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
+import click
 from rich.text import Text
 
 from config.times import format_duration, utc_now
@@ -13,13 +14,22 @@ from jobs.run.job import Job
 from jobs.state.job_states import UNTIL_RESUMED
 from jobs.state.snapshot import JobState
 from scheduler.cli.connecting import Connected, connect_as_the_daemon
+from scheduler.cli.options import (
+    examples,
+    reporting,
+    subcommand,
+)
 from scheduler.cli.runs import outcomes_text, run_json, state_text
 from scheduler.cli.session import Json, Session, error_json, stateful
 from scheduler.cli.terminal import ERROR, FAINT, OK, WARNING, Block, Cell, Table, has_screen, joined, styled
 from scheduler.cli.times import Times, relative
 
 
-def status(session: Session, *, judge: bool) -> int:
+@subcommand(epilog=examples("recrawl status", "recrawl status --check > /dev/null || echo unwell"))
+@click.option("--check", "judge", is_flag=True, help="Exit 1 if no daemon is alive, or a job is failing or overdue.")
+@reporting
+def status(session: Session, judge: bool) -> int:
+    """Show the daemons, the queue and each job."""
     config = stateful(session.load()) if judge else session.load(needs_database=None)
     connected, now = connect_as_the_daemon(session, config), utc_now()
     jobs = connected.jobs

@@ -6,7 +6,7 @@ import yaml
 
 from config.settings import AUTO_RETRY, Settings, variable
 from jobs import errors
-from scheduler.cli.app import recrawl
+from scheduler.cli.app import COMMANDS, recrawl
 from tests.conftest import only
 from tests.support.processes import ROOT
 from tests.support.servers import wait_for
@@ -54,6 +54,11 @@ def test_every_metric_is_listed_with_its_labels(crawl):
 
 def test_every_command_is_listed():
     assert [name for name in recrawl.commands if f"`{name}" not in page("commands")] == []
+
+
+def test_the_list_in_the_help_has_each_commands_own_first_line():
+    first_lines = {name: command.help.splitlines()[0] for name, command in recrawl.commands.items()}
+    assert first_lines == {name: summary for name, (_, summary) in COMMANDS.items()}
 
 
 def test_the_settings_page_says_what_auto_sets():
