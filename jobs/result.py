@@ -1,20 +1,43 @@
-"""What a run reports."""
+"""A run: how far it has got, what it has counted, and how it has ended."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from config.errors import RecrawlError
 from jobs.errors import ORPHANED, ROWS_LOCKED, TRANSIENT, DeletesHeld, Interrupted, LeaseLost
-from jobs.position import START, Position
 
 RunStatus = Literal["running", "success", "partial", "failure", "interrupted"]
 ENDINGS: tuple[RunStatus, ...] = ("success", "partial", "failure", "interrupted")
 # Programs are shown the last three as `interrupted`. Unlike a run that is, they do not go on.
 RunState = Literal[RunStatus, "cut_off", "missed", "left_out"]
 Throttled = Literal["idle", "busy", "replica_lag"]
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The rows in (after, upto] are still to do. `upto` is fixed at the start, so every run comes to an end."""
+
+    key_names: tuple[str, ...]
+    after: Any  # a key, or None, as is the next
+    upto: Any
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.after == self.upto)
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has got. It is stored with each commit, so that another process can go on from there."""
+
+    step: int = 0  # how many statements are done
+    cursor: Cursor | None = None  # within the next one, if that runs in batches and has begun
+
+
+START = Position()
 
 
 @dataclass(frozen=True)

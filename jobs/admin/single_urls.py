@@ -18,7 +18,7 @@ from jobs.errors import NotFound
 from jobs.queue.crawl_queue import CrawlQueue
 from jobs.queue.forecast import Forecast, JudgedUrl, silent_since
 from jobs.queue.ledger.bulk import chunks
-from jobs.queue.ledger.failed_urls import FailedUrls
+from jobs.queue.ledger.urls import FailedUrls
 from jobs.queue.policy.records import UpOrDown
 from jobs.queue.policy.rules import Reason
 from jobs.queue.survey import JudgedPage

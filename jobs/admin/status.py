@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple, TypeVar
 
+import sqlalchemy as sa
+
 from config.errors import RecrawlError
 from jobs.admin.drift import can_see_daemons
-from jobs.admin.url_counts import UrlCounts, count_urls
 from jobs.assembly import Assembly
 from jobs.errors import Denied, MappingError
-from jobs.queue.ledger.host_states import count_down
+from jobs.queue.ledger.hosts import count_down
 from jobs.queue.reset import ResetJob
+from jobs.queue.tables.urls import UrlTable
 from jobs.result import Counts, Outcomes, Run
 from jobs.run.health import JobHealth, health_of_jobs
 from jobs.run.job import Job
@@ -24,6 +26,30 @@ from jobs.state.runs import last_complete_run
 T = TypeVar("T")
 
 _RESETS_SEARCHED = 50  # for one whose releases have outcomes
+
+
+@dataclass(frozen=True)
+class UrlCounts:
+    by_state: dict[str, int]  # of the rows inside the filter
+    filtered_out: int
+    skipped_filtered_out: int  # no reset releases these
+
+    def __str__(self) -> str:
+        text = ", ".join(f"{count} {state}" for state, count in self.by_state.items())
+        if self.filtered_out:
+            text += f"; {self.filtered_out} filtered out by RECRAWL_URLS_WHERE ({self.skipped_filtered_out} skipped)"
+        return text
+
+
+def count_urls(urls: UrlTable, *, has_filter: bool) -> UrlCounts:
+    if not has_filter:
+        return UrlCounts(urls.count(), 0, 0)
+    # NOT would miss the rows for which the filter is NULL.
+    is_outside = sa.case((urls.in_scope, 0), else_=1) == 1
+    skipped = sa.func.count(sa.case((urls.statuses.is_skipped, 1)))
+    with urls.database.long_read() as conn:
+        outside, skipped_outside = conn.execute(sa.select(sa.func.count(), skipped).where(is_outside)).one()
+    return UrlCounts(urls.count(), outside, skipped_outside)
 
 
 class Problem(NamedTuple):

@@ -11,8 +11,7 @@ import structlog
 from config.jobfiles.crontab import Command
 from config.settings import Settings
 from config.times import utc_now
-from jobs.commands.overlap import running_here
-from jobs.commands.shell import KILL_AFTER, Ending, Shell
+from jobs.commands.shell import KILL_AFTER, Ending, Shell, running_here
 from jobs.errors import Busy, InDoubt, Interrupted, LeaseLost
 from jobs.result import Failure, Report, Run, StepResult
 from jobs.run.context import RunContext

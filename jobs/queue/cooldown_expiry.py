@@ -9,13 +9,12 @@ import structlog
 from config.wording import counted
 from jobs.db.footprint import Footprint
 from jobs.db.key import load_keys
-from jobs.position import START
 from jobs.queue.crawl_queue import CrawlQueue
 from jobs.queue.reset import Request, release_summary, reset
 from jobs.queue.tables.cooldowns import CooldownTable, Entry
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import UrlTable
-from jobs.result import Counts, Finding, Report, Run
+from jobs.result import START, Counts, Finding, Report, Run
 from jobs.run.context import RunContext
 from jobs.run.job import Job
 from jobs.state.checkpoint import Progress

@@ -14,7 +14,7 @@ from jobs.db.database import Database
 from jobs.db.footprint import Footprint, Tracer
 from jobs.db.table import split_name
 from jobs.errors import MigrationDue
-from jobs.queue.ledger.paused_hosts import read_paused_hosts
+from jobs.queue.ledger.hosts import read_paused_hosts
 from jobs.queue.policy.limits import Policy
 from jobs.queue.tables.cooldowns import CooldownTable
 from jobs.queue.tables.hosts import Host, HostList

@@ -13,7 +13,6 @@ from jobs.db.database import retry_on_lock
 from jobs.db.dialect import commit
 from jobs.db.footprint import Footprint
 from jobs.db.key import load_keys
-from jobs.position import START, Position
 from jobs.queue.backlog import Backlog
 from jobs.queue.crawl_queue import CrawlQueue, HostHolds
 from jobs.queue.judge import Judge
@@ -23,7 +22,7 @@ from jobs.queue.selection import RetrySelection, UntilAHostIsPaused
 from jobs.queue.survey import Survey
 from jobs.queue.tables.hosts import HostList, host_of_entry
 from jobs.queue.tables.urls import UrlTable
-from jobs.result import Counts, Report, Run
+from jobs.result import START, Counts, Position, Report, Run
 from jobs.run.context import RunContext
 from jobs.run.job import Job
 from jobs.state.checkpoint import Progress

@@ -11,8 +11,8 @@ import sqlalchemy as sa
 
 from jobs.db.key import Key
 from jobs.queue.crawl_queue import HostHolds
-from jobs.queue.ledger.host_releases import add_host_releases, cap_group
-from jobs.queue.ledger.open_releases import Release, add_release
+from jobs.queue.ledger.hosts import add_host_releases, cap_group
+from jobs.queue.ledger.urls import Release, add_release
 from jobs.queue.policy.rules import Reason
 from jobs.queue.survey import JudgedPage, Survey
 from jobs.queue.tables.hosts import HostList

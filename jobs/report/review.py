@@ -12,9 +12,8 @@ from jobs.queue.backlog import Backlog
 from jobs.queue.crawl_queue import CrawlQueue
 from jobs.queue.forecast import Forecast, HostRow
 from jobs.queue.ledger.days import HostDay, Outage
-from jobs.queue.ledger.host_states import HostStates
-from jobs.queue.ledger.open_releases import read_releases
-from jobs.queue.ledger.paused_hosts import read_paused_hosts
+from jobs.queue.ledger.hosts import HostStates, read_paused_hosts
+from jobs.queue.ledger.urls import read_releases
 from jobs.queue.policy.records import DAY
 from jobs.queue.reset import ResetJob
 from jobs.queue.tables.hosts import Host

@@ -1,25 +1,98 @@
-"""What a job is given for one try at a run."""
+"""What a job is given for one try at a run: its checkpoint, its lease, and a place for its output."""
 
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
 import sqlalchemy as sa
+import structlog
 
+from config.errors import RecrawlError
 from config.jobfiles.options import Options
+from config.secrets import mask_logins
 from config.times import format_duration
 from jobs.db.database import Database, retry_on_lock
 from jobs.db.dialect import commit
-from jobs.db.liveness import Liveness
-from jobs.errors import Interrupted, TimedOut
-from jobs.run.lease_keeper import LeaseKeeper
+from jobs.db.liveness import Liveness, Watch
+from jobs.errors import Contention, Interrupted, LeaseLost, TimedOut
 from jobs.run.listener import Listener
-from jobs.run.output import Output
 from jobs.run.stop import Stop
 from jobs.state.checkpoint import Checkpoint, Progress
 from jobs.state.schema import JOB_STATES
+
+MOST_LINES, _LONGEST_LINE = 20, 300
+log = structlog.get_logger()
+
+_RENEWALS_PER_LEASE = 3
+
+
+class Output:
+    """The end of what a job says, as history keeps it and as notifications send it."""
+
+    def __init__(self) -> None:
+        self._lines = deque[str](maxlen=MOST_LINES)
+
+    def add(self, line: str) -> None:
+        self._lines.append(line)
+
+    @property
+    def last_lines(self) -> tuple[str, ...]:
+        """The lines as they leave the machine, with whatever looks like a login inside a URL masked."""
+        lines = map(mask_logins, self._lines)
+        return tuple(line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..." for line in lines)
+
+
+class LeaseKeeper:
+    """Renews a run's lease in the background, through long reads, long statements and throttles.
+
+    A frozen process renews nothing. Nor does one whose job is stuck, so another can take over.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, job_thread: Watch | None) -> None:
+        self._checkpoint, self._job_thread = checkpoint, job_thread
+        self._run_ended = threading.Event()
+        self._lost: LeaseLost | None = None
+        self._locked_out_at = 0.0
+
+    def __enter__(self) -> "LeaseKeeper":
+        threading.Thread(target=self._keep, name="lease", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._run_ended.set()  # a renewal that is still under way cannot revive a lease that has been given back
+
+    @property
+    def is_lost(self) -> bool:
+        return self._lost is not None
+
+    @property
+    def secure_at(self) -> float:
+        """When nobody else could last have taken the lease: it was renewed then, or its table was locked."""
+        return max(self._checkpoint.renewed_at, self._locked_out_at)
+
+    def raise_if_lost(self) -> None:
+        if self._lost:
+            raise self._lost
+
+    def _keep(self) -> None:
+        interval = self._checkpoint.lease.duration.total_seconds() / _RENEWALS_PER_LEASE
+        while not self._run_ended.wait(min(interval / 4, 0.5)):
+            is_due = time.monotonic() - self._checkpoint.renewed_at > interval  # each batch renews it too
+            if not is_due or (self._job_thread and self._job_thread.is_stuck):
+                continue
+            try:
+                self._checkpoint.renew_lease()
+            except Contention:
+                self._locked_out_at = time.monotonic()
+            except LeaseLost as lost:
+                self._lost = lost
+                return
+            except RecrawlError as error:  # the job's own next statement reports it, if it lasts
+                log.debug("lease not renewed", error=str(error))
 
 
 @dataclass(kw_only=True)

@@ -10,8 +10,7 @@ from config.schedule import Schedule
 from jobs.db.footprint import ANY_TABLE, Footprint
 from jobs.result import Finding, Report, Run
 from jobs.run.context import RunContext
-from jobs.state.definitions import Definition
-from jobs.state.snapshot import JobState
+from jobs.state.snapshot import Definition, JobState
 
 
 class Job(ABC):

@@ -25,14 +25,15 @@ from jobs.state.checkpoint import Checkpoint
 from jobs.state.history import orphaned, prune, record_end
 from jobs.state.job_states import read_snapshot, store_changes, store_definition
 from jobs.state.leases import Lease, extend_once, instance_name, lock_order, revoke
-from jobs.state.postponed_keys import delete_lists_of, read_lists
 from jobs.state.runs import (
+    delete_lists_of,
     end_run,
     has_had_a_run,
     insert_run,
     instances_ahead,
     last_times,
     mark_early_runs,
+    read_lists,
     resume_run,
 )
 from jobs.state.snapshot import GRACE, DueTimes, JobState, Snapshot

@@ -17,9 +17,8 @@ from jobs.db.database import Database
 from jobs.db.liveness import Liveness
 from jobs.errors import ROWS_LOCKED, Bug, Busy, Contention, LeaseLost, ReadOnly, RowRefused, Unreachable
 from jobs.result import Counts, Failure, Report, Run, RunState
-from jobs.run.context import RunContext
+from jobs.run.context import LeaseKeeper, RunContext
 from jobs.run.job import Job
-from jobs.run.lease_keeper import LeaseKeeper
 from jobs.run.listener import Listener
 from jobs.run.plan import plan
 from jobs.run.run_queue import RunQueue

@@ -11,13 +11,11 @@ import sqlalchemy as sa
 
 from jobs.db.dialect import commit
 from jobs.errors import LeaseLost
-from jobs.position import Position
-from jobs.result import Counts, Run, StepResult
+from jobs.result import Counts, Position, Run, StepResult
 from jobs.state.history import prune, record_end
 from jobs.state.job_states import store_changes
 from jobs.state.leases import Lease
-from jobs.state.postponed_keys import add_list, delete_list, delete_lists_of
-from jobs.state.runs import advance_run, read_runs
+from jobs.state.runs import add_list, advance_run, delete_list, delete_lists_of, read_runs
 from jobs.state.snapshot import JobState
 from jobs.state.transitions import Changes, on_try_ended
 

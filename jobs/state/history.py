@@ -12,8 +12,7 @@ from jobs.result import Failure, Run
 from jobs.state.job_days import add_runs
 from jobs.state.job_states import store_changes, trigger_followers
 from jobs.state.leases import live_holders
-from jobs.state.postponed_keys import delete_lists_of
-from jobs.state.runs import delete_runs, end_run, newest_runs, read_runs
+from jobs.state.runs import delete_lists_of, delete_runs, end_run, newest_runs, read_runs
 from jobs.state.schema import RUNS
 from jobs.state.snapshot import JobState
 from jobs.state.tables import State

@@ -15,11 +15,10 @@ from config.times import to_ms
 from jobs.db.dialect import Value
 from jobs.result import ENDINGS, Report, Run
 from jobs.state.daemons import DaemonRecord, live_daemons
-from jobs.state.definitions import Definition
 from jobs.state.leases import Holder
 from jobs.state.runs import read_runs, storable
 from jobs.state.schema import JOB_STATES, LEASES
-from jobs.state.snapshot import DueTimes, JobState, Snapshot
+from jobs.state.snapshot import Definition, DueTimes, JobState, Snapshot
 from jobs.state.tables import State
 from jobs.state.transitions import Changes
 

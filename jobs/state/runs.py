@@ -1,23 +1,41 @@
-"""`recrawl_runs`: one row for each run, with its cursor, its counts and how it ended."""
+"""All that is stored of a run.
+
+`recrawl_runs` has its cursor, its count of rows and how it ended. `recrawl_run_facts` has what only some runs have, as
+JSON, so that a new fact needs no migration. `recrawl_locked_keys` has the keys that it must come back to.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
 from config.times import EPOCH
 from jobs.db.dialect import Condition
 from jobs.db.key import dump_keys, load_keys
-from jobs.position import Cursor, Position
-from jobs.result import Counts, Failure, Report, Run, StepResult
-from jobs.state.postponed_keys import delete_lists_of
-from jobs.state.run_facts import RunFacts, change_facts, delete_facts, insert_facts, load_facts
-from jobs.state.schema import JOB_STATES, RUN_FACTS, RUNS
+from jobs.result import Counts, Cursor, Failure, Outcomes, Position, Report, Run, StepResult
+from jobs.state.schema import JOB_STATES, POSTPONED_KEYS, RUN_FACTS, RUNS
 from jobs.state.tables import State
 
 _LONGEST_MESSAGE = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFacts:
+    """A new field needs a default. A new meaning for an old field needs a new `version`, and a migration."""
+
+    version: int = 1
+    fingerprint: str | None = None  # of the job's definition when the run began
+    counts: Counts = field(default_factory=Counts)  # but for `rows_affected`, which has a column
+    outcomes: Outcomes = field(default_factory=Outcomes)
+    rows_failed: int = 0
+    steps: tuple[StepResult, ...] = ()
+    output: tuple[str, ...] = ()  # its last lines
+
+
+_JSON = TypeAdapter(RunFacts)
 
 
 def read_runs(state: State, conn: sa.Connection, run_ids: Collection[int]) -> list[Run]:
@@ -215,3 +233,49 @@ def _dump_position(position: Position) -> str:
 def _load_position(text: str | None) -> Position:
     step, *cursor = load_keys(text or "[0]")
     return Position(step, Cursor(*cursor) if cursor else None)
+
+
+def load_facts(text: str | None) -> RunFacts:
+    return _JSON.validate_json(text) if text else RunFacts()
+
+
+def insert_facts(state: State, conn: sa.Connection, run_id: int, facts: RunFacts) -> None:
+    state.insert(conn, state.table(RUN_FACTS), run_id=run_id, facts=_JSON.dump_json(facts).decode())
+
+
+def change_facts(state: State, conn: sa.Connection, run_id: int, change: Callable[[RunFacts], RunFacts]) -> None:
+    """Change a run's facts. Only the holder of its lease does, so there is no race to insert the row."""
+    table = state.table(RUN_FACTS)
+    stored = conn.scalar(sa.select(table.c.facts).where(table.c.run_id == run_id).with_for_update())
+    if (facts := change(before := load_facts(stored))) == before:
+        return
+    if stored:
+        conn.execute(table.update().where(table.c.run_id == run_id).values(facts=_JSON.dump_json(facts).decode()))
+    else:
+        insert_facts(state, conn, run_id, facts)
+
+
+def delete_facts(state: State, conn: sa.Connection, run_ids: Collection[int]) -> None:
+    table = state.table(RUN_FACTS)
+    conn.execute(table.delete().where(table.c.run_id.in_(run_ids)))
+
+
+def read_lists(state: State, conn: sa.Connection, run_id: int) -> dict[int, str]:
+    c = state.table(POSTPONED_KEYS).c
+    return {row.id: row.key_list for row in conn.execute(sa.select(c.id, c.key_list).where(c.run_id == run_id))}
+
+
+def add_list(state: State, conn: sa.Connection, run_id: int, keys: str) -> int:
+    return int(state.insert(conn, state.table(POSTPONED_KEYS), run_id=run_id, key_list=keys))
+
+
+def delete_list(state: State, conn: sa.Connection, list_id: int) -> None:
+    table = state.table(POSTPONED_KEYS)
+    conn.execute(table.delete().where(table.c.id == list_id))
+
+
+def delete_lists_of(state: State, conn: sa.Connection, run_ids: Collection[int]) -> None:
+    """Delete these runs' lists by their own ids, so that the statement locks no list of another job's run."""
+    table = state.table(POSTPONED_KEYS)
+    for list_id in conn.scalars(sa.select(table.c.id).where(table.c.run_id.in_(run_ids))).all():
+        delete_list(state, conn, list_id)

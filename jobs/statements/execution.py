@@ -5,9 +5,10 @@ is sent, and as done afterwards.
 """
 
 import re
+import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -30,15 +31,12 @@ from jobs.errors import (
     TooSlow,
     Unreachable,
 )
-from jobs.position import Position
-from jobs.result import Counts, Report, StepResult
-from jobs.run.context import RunContext
-from jobs.run.output import MOST_LINES
+from jobs.result import Counts, Position, Report, StepResult
+from jobs.run.context import MOST_LINES, RunContext
 from jobs.state.checkpoint import Progress
 from jobs.statements import vetting
 from jobs.statements.batchable import Batched
 from jobs.statements.plan import PlannedBlock, Recovery
-from jobs.statements.watcher import Watcher
 from jobs.sweep.loop import cursor_on, sweep
 from jobs.sweep.throttle import Throttle, Throttles
 
@@ -47,6 +45,7 @@ _WAITS = "The job waits for its next time."
 _NEEDS_NO_TRANSACTION = re.compile("inside a transaction block|invalid transaction termination")
 _READS_THE_LAST_RESULT = {"ROW_COUNT", "FOUND_ROWS", "DIAGNOSTICS"}  # which asking for MySQL's warnings would replace
 _SERVERS_LIMIT = "That limit is the server's, or the account's. Raise it there, or with a SET at the start of the job."
+_LOOK_EVERY, _CANCEL_AGAIN_AFTER = 0.1, 1  # seconds
 
 
 def refuse_if_in_doubt(steps: Sequence[StepResult], cause: str = "") -> None:
@@ -272,3 +271,51 @@ def _changes_rows(statement: Statement) -> bool:
 
 def _since(began: float) -> float:
     return round(time.monotonic() - began, 3)
+
+
+class Watcher:
+    """Ends a statement that outlasts its time limit, a pause or a stop."""
+
+    def __init__(self, ctx: RunContext, *, obeys_a_pause: bool) -> None:
+        self._ctx, self._obeys_a_pause = ctx, obeys_a_pause
+        self.reason: TimedOut | Interrupted | None = None  # why the run must end
+        self.has_ended_the_session = False
+
+    @contextmanager
+    def watching(self, session: PlainSession) -> Iterator[None]:
+        """Meanwhile a thread cancels the statement if need be. This does not end before that thread has seen it go."""
+        has_ended, cancelling = threading.Event(), threading.Lock()
+
+        def watch() -> None:
+            while not has_ended.wait(_CANCEL_AGAIN_AFTER if self.reason else _LOOK_EVERY):
+                reason = self.reason or self._reason_to_cancel()
+                with cancelling:
+                    if reason and not has_ended.is_set():
+                        self.reason = reason
+                        self.has_ended_the_session |= session.cancel()
+
+        threading.Thread(target=watch, name="watch statement", daemon=True).start()
+        try:
+            yield
+        finally:
+            with cancelling:
+                has_ended.set()
+
+    def raise_if_over(self) -> None:
+        if reason := self.reason or self._reason_to_cancel():
+            self.reason = reason
+            raise reason
+
+    def _reason_to_cancel(self) -> TimedOut | Interrupted | None:
+        if self._ctx.stop.time_is_up:
+            return Interrupted(
+                "It was cancelled because recrawl was told to stop, and it outlasted RECRAWL_STOP_TIMEOUT."
+            )
+        try:
+            self._ctx.check_timeout()
+            if self._obeys_a_pause:
+                with suppress(DatabaseError):
+                    self._ctx.check_pause()
+        except (TimedOut, Interrupted) as reason:
+            return reason
+        return None

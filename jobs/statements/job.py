@@ -10,8 +10,7 @@ from config.wording import counted
 from jobs.db.database import Database
 from jobs.db.footprint import ANY_TABLE, Footprint
 from jobs.errors import DeletesHeld
-from jobs.position import START
-from jobs.result import Finding, Report, Run
+from jobs.result import START, Finding, Report, Run
 from jobs.run.context import RunContext
 from jobs.run.job import Job
 from jobs.statements.batchable import Batched, assumed

@@ -22,7 +22,7 @@ from jobs.errors import (
     TooSlow,
     Unreachable,
 )
-from jobs.position import START, Position
+from jobs.result import START, Position
 from jobs.statements import effects, vetting
 from jobs.statements.batchable import Batched, choose_mode
 from jobs.statements.text import Parts, Unbatched, judge

@@ -15,8 +15,7 @@ from dataclasses import replace
 from jobs.db.database import LOCK_PATIENCE, retry_on_lock
 from jobs.db.key import Key, KeyIndex, load_keys
 from jobs.errors import MappingError, RowRefused
-from jobs.position import Cursor, Position
-from jobs.result import Report
+from jobs.result import Cursor, Position, Report
 from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
 from jobs.sweep.batch_writer import BatchWriter, Place

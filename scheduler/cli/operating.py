@@ -14,7 +14,7 @@ from jobs.admin.setup import create_tables, setup_sql
 from jobs.admin.single_urls import pending_pages
 from jobs.catalog import find_job
 from jobs.errors import DatabaseError, LoginRefused, NoSuchTable, Unreachable, WouldStopSubscribers
-from jobs.queue.ledger.paused_hosts import pause_hosts
+from jobs.queue.ledger.hosts import pause_hosts
 from jobs.queue.tables.hosts import Host
 from jobs.run.registry import set_pause
 from jobs.state.job_states import UNTIL_RESUMED

@@ -11,12 +11,11 @@ from jobs.run.listener import Listener
 from jobs.state.store import StateStore
 from scheduler.daemon.timetable import POLL_SECONDS, Task, Timetable
 from scheduler.notify import messages
-from scheduler.notify.flapping import Flapping
 from scheduler.notify.heartbeat import Heartbeat
 from scheduler.notify.messages import Origin
-from scheduler.notify.notice_book import NoticeBook
-from scheduler.notify.notifier import Notifier
+from scheduler.notify.notifier import NoticeBook, Notifier
 from scheduler.notify.outbox import Outbox
+from scheduler.notify.rules import Flapping
 from scheduler.notify.trouble import DATABASE, Trouble, assess
 from scheduler.observe.view import DaemonView
 

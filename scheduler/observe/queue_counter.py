@@ -10,7 +10,7 @@ import structlog
 from config.errors import RecrawlError
 from config.times import utc_now
 from jobs.assembly import Assembly
-from jobs.queue.ledger.host_states import count_down
+from jobs.queue.ledger.hosts import count_down
 from jobs.queue.reset import ResetJob
 from jobs.state.runs import last_complete_run
 from jobs.state.snapshot import Snapshot

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import sqlalchemy as sa
 
-from jobs.queue.ledger.paused_hosts import pause_hosts
+from jobs.queue.ledger.hosts import pause_hosts
 from jobs.queue.tables.hosts import Host
 from jobs.run.registry import set_pause
 from tests.conftest import every_database, on_servers, only, program

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from jobs.admin.single_urls import explain
 from jobs.queue.forecast import Forecast
-from jobs.queue.ledger.host_states import count_down
+from jobs.queue.ledger.hosts import count_down
 from jobs.run.listener import Listener
 from tests.support.crawl import NoRest
 

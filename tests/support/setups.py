@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from jobs.admin import listing
 from jobs.queue.forecast import Forecast
-from jobs.queue.ledger.paused_hosts import pause_hosts
+from jobs.queue.ledger.hosts import pause_hosts
 from jobs.queue.tables.hosts import Host
 from jobs.run.listener import Listener
 from jobs.state.schema import TABLES

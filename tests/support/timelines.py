@@ -12,9 +12,8 @@ from jobs.db.footprint import Footprint
 from jobs.result import Failure, Run
 from jobs.run import plan
 from jobs.state import transitions
-from jobs.state.definitions import Definition
 from jobs.state.leases import Holder
-from jobs.state.snapshot import JobState, Snapshot
+from jobs.state.snapshot import Definition, JobState, Snapshot
 
 START, DAY = datetime(2027, 1, 4, tzinfo=UTC), 1440
 GRACE, LONGEST_WAIT = 5, 60

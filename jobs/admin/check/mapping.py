@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from config.fragments import set_columns
 from config.settings import UrlTableSettings
 from jobs.admin.check.catalogue import list_values, sample_values
-from jobs.admin.url_counts import count_urls
+from jobs.admin.status import count_urls
 from jobs.assembly import Assembly
 from jobs.errors import MappingError
 from jobs.queue.tables.urls import UrlTable

@@ -1,22 +1,23 @@
 """The ledger: our tables of released URLs and their hosts, as one reset reads and updates them."""
 
+import base64
+import struct
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Annotated
 
 import sqlalchemy as sa
 import structlog
+from pydantic import BeforeValidator, PlainSerializer, TypeAdapter
 
 from jobs.db.key import Key
 from jobs.queue.ledger.bulk import IdSet, chunks
 from jobs.queue.ledger.days import Day, Outage, add_to_day
-from jobs.queue.ledger.failed_urls import FailedUrls, Stored
-from jobs.queue.ledger.host_releases import add_host_releases, clear_host_releases, read_host_releases
-from jobs.queue.ledger.host_states import HostStates
-from jobs.queue.ledger.last_reset import read_last_reset, write_last_reset
-from jobs.queue.ledger.open_releases import shorten_releases
+from jobs.queue.ledger.hosts import HostStates, add_host_releases, clear_host_releases, read_host_releases
 from jobs.queue.ledger.outcomes import LONGEST_WATCH, Observation, Observer
+from jobs.queue.ledger.urls import FailedUrls, Stored, shorten_releases
 from jobs.queue.policy.limits import Policy
 from jobs.queue.policy.records import HostState
 from jobs.queue.policy.rules import NEWEST_ROWS, earned_turns
@@ -26,13 +27,51 @@ from jobs.queue.tables.urls import UrlTable
 from jobs.result import Outcomes
 from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
-from jobs.state.run_facts import change_facts
-from jobs.state.runs import read_runs
+from jobs.state.runs import change_facts, read_runs
+from jobs.state.schema import LAST_RESET
 from jobs.state.tables import State
 
 log = structlog.get_logger()
 
 _HOSTS_NAMED = 5  # in a log line
+
+
+def _packed(numbers: frozenset[int]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(numbers)}Q", *sorted(numbers))).decode()
+
+
+def _unpacked(text: str) -> frozenset[int]:
+    return frozenset(number for (number,) in struct.iter_unpack("<Q", base64.b64decode(text)))
+
+
+# As decimal numbers, 5,000 long keys would not fit in the column.
+_Keys = Annotated[frozenset[int], PlainSerializer(_packed), BeforeValidator(_unpacked)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LastReset:
+    """It is stored as JSON, so a new field needs only a default."""
+
+    began_at: int = 0  # of the last one that saw every skipped URL
+    touched_at: int = 0  # when a run last found that a released URL had ended
+    newest_key: int | None = None
+    unfinished_keys: _Keys = frozenset()  # among the newest rows
+
+
+_JSON = TypeAdapter(LastReset)
+
+
+def read_last_reset(state: State) -> LastReset:
+    table = state.table(LAST_RESET)
+    with state.database.connect() as conn:
+        return _JSON.validate_json(conn.scalar(sa.select(table.c.facts).where(state.ours(table))) or "{}")
+
+
+def write_last_reset(state: State, conn: sa.Connection, last: LastReset) -> None:
+    """The queue's lease keeps other writers out."""
+    table, text = state.table(LAST_RESET), _JSON.dump_json(last).decode()
+    if not conn.execute(table.update().where(state.ours(table)).values(facts=text)).rowcount:
+        state.insert(conn, table, facts=text)
 
 
 @dataclass

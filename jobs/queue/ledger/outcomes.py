@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jobs.db.key import Key
-from jobs.queue.ledger.failed_urls import FailedUrls, Stored
-from jobs.queue.ledger.open_releases import Release, read_releases
+from jobs.queue.ledger.urls import FailedUrls, Release, Stored, read_releases
 from jobs.queue.policy.records import CLOCK_SKEW, DAY, NO_PAST, HostNews
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import KeysByState, UrlTable

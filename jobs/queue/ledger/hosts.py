@@ -1,6 +1,14 @@
-"""`recrawl_known_hosts`: what became of each host's released URLs, and since when it has been silent."""
+"""What we store of hosts.
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+`recrawl_known_hosts` has what became of each host's released URLs. `recrawl_host_releases` has how much of its cap each
+has used: a batch appends its counts, which is cheaper than updating a row for each host. `recrawl_paused_hosts` has the
+hosts that `recrawl pause --host` is holding.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 
 import sqlalchemy as sa
 
@@ -8,8 +16,11 @@ from jobs.db.dialect import Condition
 from jobs.db.key import in_integers
 from jobs.queue.ledger.bulk import ROWS_AT_ONCE, chunks, digest, id_pages, upsert
 from jobs.queue.policy.records import UNKNOWN_HOST, HostState
-from jobs.state.schema import HOSTS
+from jobs.queue.tables.hosts import Host, HostList, host_of_entry
+from jobs.state.schema import HOST_RELEASES, HOSTS, PAUSED_HOSTS
 from jobs.state.tables import State
+
+_ROWS_PER_READ = 20
 
 
 def count_down(state: State, conn: sa.Connection) -> int:
@@ -62,3 +73,48 @@ class HostStates:
         with self._state.database.connect() as conn:
             names, *fields = self._state.database.dialect.columns(conn, query)
         return zip(names, map(HostState, *(map(int, field) for field in fields)), strict=True)
+
+
+def cap_group(host: str, cap_rule: int) -> str:
+    """The name under which a URL is counted. The URLs of a rule for some error have a cap of their own."""
+    return f"{host} {cap_rule}" if cap_rule else host
+
+
+def read_host_releases(state: State, wanted: Callable[[Iterable[str]], set[str]] = set) -> Counter[str]:
+    """`wanted` picks from some hosts' names those that the caller has a use for."""
+    table, total = state.table(HOST_RELEASES), Counter[str]()
+    for ids in id_pages(state, table.c.id, state.ours(table), _ROWS_PER_READ):
+        with state.database.connect() as conn:
+            for counts in map(json.loads, conn.scalars(sa.select(table.c.counts).where(table.c.id.in_(ids)))):
+                hosts = wanted(group.partition(" ")[0] for group in counts)
+                total.update({group: count for group, count in counts.items() if group.partition(" ")[0] in hosts})
+    return total
+
+
+def add_host_releases(state: State, conn: sa.Connection, counts: Mapping[str, int]) -> None:
+    if counts:
+        state.insert(conn, state.table(HOST_RELEASES), counts=json.dumps(counts))
+
+
+def clear_host_releases(state: State, conn: sa.Connection) -> None:
+    table = state.table(HOST_RELEASES)
+    conn.execute(table.delete().where(state.ours(table)))
+
+
+def read_paused_hosts(state: State, now: datetime, *, subdomains: bool) -> HostList:
+    table = state.table(PAUSED_HOSTS)
+    query = sa.select(table.c.host, table.c.paused_until).where(state.ours(table), table.c.paused_until > now)
+    with state.database.connect() as conn:
+        return HostList(((host_of_entry(host), end) for host, end in conn.execute(query)), subdomains=subdomains)
+
+
+def pause_hosts(state: State, hosts: Collection[Host], until: datetime | None) -> None:
+    """Pause the hosts until that time. With None, their pauses end."""
+    table, names = state.table(PAUSED_HOSTS), set(map(str, hosts))
+
+    def write(conn: sa.Connection) -> None:
+        conn.execute(table.delete().where(state.ours(table), table.c.host.in_(names)))
+        for name in names if until else ():
+            state.insert(conn, table, host=name, paused_until=until)
+
+    state.database.write(write)
