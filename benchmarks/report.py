@@ -14,7 +14,7 @@ from benchmarks import simulation, worlds
 from config.times import from_ms, to_ms, utc_now
 from jobs.queue.ledger.days import Day, HostDay, Outage, add_to_day
 from jobs.queue.policy.records import DAY
-from jobs.report.review import days_of, review
+from jobs.report.making import days_of, make_report
 from scheduler.cli.report import write_page
 from scheduler.observe import logs
 from tests.support.browser import opened
@@ -28,7 +28,7 @@ def draw(crawl, page):
     with crawl.create([]).queue(**simulation.AUTO) as queue:
         simulation.simulate(world, RealQueue(crawl, queue))
         now = from_ms(simulation.START + world.steps * simulation.STEP - 1)
-        write_page(review(queue.with_rules, days_of(from_ms(simulation.START), now), now), page)
+        write_page(make_report(queue.with_rules, days_of(from_ms(simulation.START), now), now), page)
     with opened(shutil.which("chromium"), page) as (shown, _):
         charts = shown.locator(".charts").bounding_box()
         down_to_the_charts = {"x": 0, "y": 0, "width": 960, "height": charts["y"] + charts["height"]}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from config.errors import RecrawlError
 from jobs.errors import ORPHANED, ROWS_LOCKED, TRANSIENT, DeletesHeld, Interrupted, LeaseLost
@@ -98,7 +98,7 @@ class Failure(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class TryResult:
     """What a job returns at the end of a try, beside the counts that it has committed on the way."""
 
     rows_locked: int = 0  # rows that someone else held for as long as we kept coming back
@@ -118,6 +118,8 @@ class Report:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
+    """A job's work for one scheduled time, or for one `recrawl run`. It may take several tries."""
+
     id: int = 0  # of its row in history; 0 until it has one
     job: str
     state: RunState
@@ -135,8 +137,14 @@ class Run:
     counts: Counts = field(default_factory=Counts)
     outcomes: Outcomes = Outcomes()  # of this run's releases, as far as later runs have noted them
     steps: tuple[StepResult, ...] = ()  # those that have been begun
-    report: Report = field(default_factory=Report)
+    last_try: TryResult = field(default_factory=TryResult)
     error: Failure | None = None
+
+    # A job's last failure is stored as the JSON of its run, in which `last_try` was released as "report".
+    __pydantic_config__: ClassVar[dict[str, object]] = {
+        "alias_generator": lambda name: "report" if name == "last_try" else name,
+        "serialize_by_alias": True,
+    }
 
     @classmethod
     def refused(cls, job: str, failure: Failure, now: datetime, scheduled_at: datetime | None = None) -> "Run":
@@ -158,7 +166,7 @@ class Run:
     @property
     def is_half_done(self) -> bool:
         """Whether some rows have had their batch, and others have yet to be tried."""
-        has_tried_every_row = self.state in ("success", "partial") or self.report.rows_failed > 0
+        has_tried_every_row = self.state in ("success", "partial") or self.last_try.rows_failed > 0
         return self.position.cursor is not None and not has_tried_every_row
 
 

@@ -8,7 +8,7 @@ from jobs.queue.backlog import Backlog
 from jobs.queue.forecast import Forecast, HostRow
 from jobs.queue.ledger.days import HostDay
 from jobs.queue.policy.rules import by_reason
-from jobs.report.review import outage_rows
+from jobs.report.making import outage_rows
 from jobs.report.rows import ErrorRow, OutageRow
 from jobs.report.totals import Totals
 from jobs.state.job_days import date_of, day_number

@@ -13,7 +13,7 @@ from config.settings import Settings
 from config.times import utc_now
 from jobs.commands.shell import KILL_AFTER, Ending, Shell, running_here
 from jobs.errors import Busy, InDoubt, Interrupted, LeaseLost
-from jobs.result import Failure, Report, Run, StepResult
+from jobs.result import Failure, Run, StepResult, TryResult
 from jobs.run.context import RunContext
 from jobs.run.job import Job
 from jobs.run.stop import Stop
@@ -41,7 +41,7 @@ class CommandJob(Job):
         self.is_local, self.at_start = not command.needs_a_lease, command.at_start
         self.command, self._shell, self._crontab = command, Shell(command, settings), settings.crontab
 
-    def run(self, ctx: RunContext) -> Report:
+    def run(self, ctx: RunContext) -> TryResult:
         """The command is the run's one step. That is stored as in doubt before it starts, so it never starts twice."""
         if any(step.status == "in_doubt" for step in ctx.checkpoint.steps):
             raise InDoubt(
@@ -78,8 +78,8 @@ class CommandJob(Job):
             while True:
                 tries += 1
                 has_a_try_left = not is_manual and self.options.has_a_try_left(tries)
-                report = self._try(partial(self._ending_at_stop, stop), lock, has_a_try_left)
-                failure, delay = report.failure, self.options.wait_after(tries)
+                result = self._try(partial(self._ending_at_stop, stop), lock, has_a_try_left)
+                failure, delay = result.failure, self.options.wait_after(tries)
                 has_time = next_time is None or (next_time - utc_now()).total_seconds() > delay
                 if failure is None or failure.is_final or stop.is_set() or not has_time:
                     break
@@ -94,26 +94,26 @@ class CommandJob(Job):
             tries=tries,
             finished_at=utc_now(),
             duration_seconds=time.monotonic() - began,
-            report=report,
+            last_try=result,
             error=failure,
         )
 
-    def _run_as_a_step(self, ctx: RunContext, lock: int | None) -> Report:
+    def _run_as_a_step(self, ctx: RunContext, lock: int | None) -> TryResult:
         checkpoint, began = ctx.checkpoint, time.monotonic()
         checkpoint.record(Progress(steps=[StepResult(line=self.command.line, status="in_doubt")]))
-        report = self._try(partial(self._ending, ctx), lock, ctx.has_a_try_left)
+        result = self._try(partial(self._ending, ctx), lock, ctx.has_a_try_left)
         step = StepResult(
             line=self.command.line,
-            status="failure" if report.failure else "success",
+            status="failure" if result.failure else "success",
             duration_seconds=round(time.monotonic() - began, 3),
         )
-        return replace(report, last_step=step)
+        return replace(result, last_step=step)
 
-    def _try(self, must_end: Callable[[], Ending | None], lock: int | None, has_a_try_left: bool) -> Report:
-        report = self._shell.run(must_end, lock=lock)
-        if report.failure and not has_a_try_left:
-            return replace(report, failure=report.failure._replace(is_final=True))
-        return report
+    def _try(self, must_end: Callable[[], Ending | None], lock: int | None, has_a_try_left: bool) -> TryResult:
+        result = self._shell.run(must_end, lock=lock)
+        if result.failure and not has_a_try_left:
+            return replace(result, failure=result.failure._replace(is_final=True))
+        return result
 
     def _ending(self, ctx: RunContext) -> Ending | None:
         ctx.liveness.progress()

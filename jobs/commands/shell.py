@@ -29,7 +29,7 @@ from config.secrets import masker
 from config.settings import Settings
 from config.times import format_duration
 from jobs.errors import Busy
-from jobs.result import Failure, Report
+from jobs.result import Failure, TryResult
 from jobs.run.context import Output
 
 KILL_AFTER = 5.0  # seconds from SIGTERM to SIGKILL
@@ -54,7 +54,7 @@ class Shell:
     command: Command
     settings: Settings
 
-    def run(self, must_end: Callable[[], Ending | None], *, lock: int | None) -> Report:
+    def run(self, must_end: Callable[[], Ending | None], *, lock: int | None) -> TryResult:
         """`must_end` is asked several times a second. The command inherits the descriptor `lock`."""
         env = environment(self.command, _our_environment())
         try:
@@ -62,7 +62,9 @@ class Shell:
         except OSError as error:
             is_over_limit = error.errno in (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
             remedy = _RAISE_LIMITS if is_over_limit else "Check SHELL and HOME in the crontab."
-            return Report(failure=Failure("cannot_start", f"Line {self.command.line} did not start: {error}. {remedy}"))
+            return TryResult(
+                failure=Failure("cannot_start", f"Line {self.command.line} did not start: {error}. {remedy}")
+            )
         began, ending = time.monotonic(), None
         with process, selectors.PollSelector() as selector:  # unlike epoll, it needs no descriptor of its own
             pipes = _Pipes(selector, process, self.command, masker(self.settings, env))
@@ -71,7 +73,7 @@ class Shell:
                 pipes.pump(_seconds_between_looks() if pipes.are_open else 0.02)
             if ending:
                 _end_session(process, pipes, ending.grace)
-        return Report(
+        return TryResult(
             last_output=pipes.output.last_lines,
             is_mailed=self.command.is_mailed,
             failure=ending.failure if ending else self._exit(process.returncode),

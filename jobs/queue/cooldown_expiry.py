@@ -14,7 +14,7 @@ from jobs.queue.reset import Request, release_summary, reset
 from jobs.queue.tables.cooldowns import CooldownTable, Entry
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import UrlTable
-from jobs.result import START, Counts, Finding, Report, Run
+from jobs.result import START, Counts, Finding, Run, TryResult
 from jobs.run.context import RunContext
 from jobs.run.job import Job
 from jobs.state.checkpoint import Progress
@@ -50,9 +50,9 @@ class CooldownJob(Job):
         if self._requeues:
             yield _requeue_finding(self._queue.open_urls())
 
-    def run(self, ctx: RunContext) -> Report:
+    def run(self, ctx: RunContext) -> TryResult:
         """Release the URLs first, and only then remove the cooldowns, so that a crash in between loses none."""
-        cooldowns, report = self._queue.open_cooldowns(), Report()
+        cooldowns, result = self._queue.open_cooldowns(), TryResult()
         # A resumed sweep has passed over the hosts that expired since the run began, so they are left to the next run.
         expired = cooldowns.expired(ctx.checkpoint.run.started_at)
         if self._requeues:
@@ -62,11 +62,11 @@ class CooldownJob(Job):
             scope = HostList(ended, subdomains=cooldowns.subdomains)
             if scope or ctx.checkpoint.postponed:
                 if _is_resting(ctx):
-                    return report  # The cooldowns stay, and one later requeue serves them all.
+                    return result  # The cooldowns stay, and one later requeue serves them all.
                 # A status that matches nothing would expire the cooldowns and release no URL.
                 urls = self._queue.verified_urls()
-                report = reset(ctx, self._queue, urls, Request.of(ctx, scope, is_requeue=True))
-                if report.rows_locked:
+                result = reset(ctx, self._queue, urls, Request.of(ctx, scope, is_requeue=True))
+                if result.rows_locked:
                     expired = _with_no_url_waiting(ctx, urls, expired, subdomains=cooldowns.subdomains)
         if expired and cooldowns.hazard:
             log.warning("no usable key", job=ctx.job, detail=cooldowns.hazard)
@@ -74,13 +74,11 @@ class CooldownJob(Job):
         for start in range(0, len(expired), _EXPIRY_BATCH):
             throttle.wait()
             _expire(ctx, cooldowns, expired[start : start + _EXPIRY_BATCH])
-        return report
+        return result
 
-    def summary(self, result: Run) -> list[str]:
-        expired = (
-            f"{counted(result.counts.cooldowns_expired, 'cooldown')} {'would be ' if result.dry_run else ''}expired."
-        )
-        return [expired, *release_summary(result)]
+    def summary(self, run: Run) -> list[str]:
+        expired = f"{counted(run.counts.cooldowns_expired, 'cooldown')} {'would be ' if run.dry_run else ''}expired."
+        return [expired, *release_summary(run)]
 
 
 def _is_resting(ctx: RunContext) -> bool:

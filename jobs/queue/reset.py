@@ -22,7 +22,7 @@ from jobs.queue.selection import RetrySelection, UntilAHostIsPaused
 from jobs.queue.survey import Survey
 from jobs.queue.tables.hosts import HostList, host_of_entry
 from jobs.queue.tables.urls import UrlTable
-from jobs.result import START, Counts, Position, Report, Run
+from jobs.result import START, Counts, Position, Run, TryResult
 from jobs.run.context import RunContext
 from jobs.run.job import Job
 from jobs.state.checkpoint import Progress
@@ -64,7 +64,7 @@ class ResetJob(Job):
         self._queue = queue
         self.schedule, self.is_in_use = queue.settings.reset_schedule, queue.settings.has_queue_jobs
 
-    def run(self, ctx: RunContext) -> Report:
+    def run(self, ctx: RunContext) -> TryResult:
         names = ctx.checkpoint.run.only_host
         hosts = self._queue.host_list(map(host_of_entry, names.split())) if names else None
         return reset(ctx, self._queue, self._queue.open_urls(), Request.of(ctx, hosts))
@@ -90,7 +90,7 @@ class ResetJob(Job):
         return release_summary(run)
 
 
-def reset(ctx: RunContext, queue: CrawlQueue, urls: UrlTable, request: Request) -> Report:
+def reset(ctx: RunContext, queue: CrawlQueue, urls: UrlTable, request: Request) -> TryResult:
     """Put the skipped URLs back to pending, but for those that something holds."""
     settings, holds = queue.settings, queue.host_holds(ctx.clock)
     is_plain = not (settings.tracks_retries or settings.cooldown_enabled or holds.paused or request.hosts is not None)
@@ -154,7 +154,7 @@ def _open_ledger(ctx: RunContext, queue: CrawlQueue, urls: UrlTable, request: Re
     return ledger(wait=wait, scratch=ctx.checkpoint.state) if ctx.is_dry_run else ledger(wait=wait, ctx=ctx)
 
 
-def _store(ctx: RunContext, request: Request, ledger: Ledger, survey: Survey, result: Report) -> None:
+def _store(ctx: RunContext, request: Request, ledger: Ledger, survey: Survey, result: TryResult) -> None:
     checkpoint, judge = ctx.checkpoint, survey.judge
     if checkpoint.counts.rows_affected:
         ledger.note_own_releases(checkpoint.run.id)
@@ -171,7 +171,7 @@ def _store(ctx: RunContext, request: Request, ledger: Ledger, survey: Survey, re
         ledger.forget_what_is_over(survey.seen, survey.noted.open_ids)
 
 
-def _release_in_one_statement(ctx: RunContext, queue: CrawlQueue, urls: UrlTable) -> Report:
+def _release_in_one_statement(ctx: RunContext, queue: CrawlQueue, urls: UrlTable) -> TryResult:
     """Send the cron line's very statement, because a table with no usable key cannot be cut into batches."""
     log.warning(
         "no usable key", job=ctx.job, detail=f"One UPDATE locks all skipped rows at once. {urls.table.key_remedy}"
@@ -192,10 +192,10 @@ def _release_in_one_statement(ctx: RunContext, queue: CrawlQueue, urls: UrlTable
         Throttle(ctx, queue.throttles).wait()
         ctx.checkpoint.note_unbatched_since(ctx.clock())
         retry_on_lock(send, urls.database.timeout)
-    return Report()
+    return TryResult()
 
 
-def _with_top_hosts(result: Report, survey: Survey) -> Report:
+def _with_top_hosts(result: TryResult, survey: Survey) -> TryResult:
     backlog = Backlog(survey.all_pages())
     released = {host.name: host.skipped - host.held for host in backlog.hosts("skipped - held", _TOP_HOSTS)}
     held = {host.name: host.held for host in backlog.hosts("held", _TOP_HOSTS)}
@@ -215,7 +215,7 @@ def _why_stalled(noted: Noted, longest: timedelta | None) -> str | None:
 
 def release_summary(run: Run) -> list[str]:
     """Say in sentences what a run has released and held."""
-    counts, noted = run.counts, run.report.outcomes_noted
+    counts, noted = run.counts, run.last_try.outcomes_noted
     sentences = [f"{counted(counts.rows_affected, 'URL')} {'would be ' if run.dry_run else ''}put back to pending."]
     if held := held_text(counts.held):
         sentences.append(f"Held: {held}.")

@@ -28,7 +28,7 @@ class Advice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Review:
+class Report:
     queue: str
     tracks_retries: bool
     period: Period

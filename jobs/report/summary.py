@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from config.times import format_duration
 from config.wording import counted
-from jobs.report.rows import Review
+from jobs.report.rows import Report
 from jobs.report.totals import Period
 
 STATE_WORDS = {"up": "up", "down": "silent", "unknown": "unknown"}  # We see no more than that nothing finishes.
@@ -19,13 +19,13 @@ SILENCES = (
 )
 
 
-def title(review: Review) -> str:
-    period = review.period
-    return f"{counted(len(review.days), 'day')}, from {period.first_day} to {period.last_day} (UTC)"
+def title(report: Report) -> str:
+    period = report.period
+    return f"{counted(len(report.days), 'day')}, from {period.first_day} to {period.last_day} (UTC)"
 
 
-def sentences(review: Review) -> Iterator[str]:
-    period, previous = review.period, review.previous
+def sentences(report: Report) -> Iterator[str]:
+    period, previous = report.period, report.previous
 
     def compared(sentence: str, before: str) -> str:
         return f"{sentence}." if previous.is_empty else f"{sentence} (the period before: {before})."
@@ -47,10 +47,10 @@ def sentences(review: Review) -> Iterator[str]:
     if period.skipped_first is not None:
         backlog = f"At its daily peak, the backlog of skipped URLs {_movement(period)}"
         yield compared(backlog, f"it {_movement(previous)}")
-    if review.hosts:
-        first = review.hosts[0]
-        yield f"Of the {review.skipped_now:,} that are skipped now, {first.host} has the most: {first.skipped:,}."
-    if not review.tracks_retries:
+    if report.hosts:
+        first = report.hosts[0]
+        yield f"Of the {report.skipped_now:,} that are skipped now, {first.host} has the most: {first.skipped:,}."
+    if not report.tracks_retries:
         yield "To see what becomes of the releases, set RECRAWL_RETRY_TRACK=true, or RECRAWL_RETRY=auto."
 
 

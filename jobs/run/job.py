@@ -8,7 +8,7 @@ from config.errors import RecrawlError, UsageError
 from config.jobfiles.options import Options
 from config.schedule import Schedule
 from jobs.db.footprint import ANY_TABLE, Footprint
-from jobs.result import Finding, Report, Run
+from jobs.result import Finding, Run, TryResult
 from jobs.run.context import RunContext
 from jobs.state.snapshot import Definition, JobState
 
@@ -32,10 +32,10 @@ class Job(ABC):
     is_in_use = True
 
     @abstractmethod
-    def run(self, ctx: RunContext) -> Report:
+    def run(self, ctx: RunContext) -> TryResult:
         """Do the work, going on from `ctx.checkpoint`."""
 
-    def dry_run(self, ctx: RunContext) -> Report:
+    def dry_run(self, ctx: RunContext) -> TryResult:
         """Count what a run would do. The sweep obeys `ctx.is_dry_run`, so most jobs need no code of their own."""
         return self.run(ctx)
 

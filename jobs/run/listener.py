@@ -24,7 +24,7 @@ class Listener:
     def skipped(self, job: str) -> None:
         """A crontab command was due, and was not started because it is still running."""
 
-    def finished(self, result: Run, added: Counts) -> None:
+    def finished(self, run: Run, added: Counts) -> None:
         """A resumed run reports its totals; `added` is this try's part of them."""
 
 
@@ -46,8 +46,8 @@ class Listeners(Listener):
     def skipped(self, job: str) -> None:
         self._tell(lambda listener: listener.skipped(job))
 
-    def finished(self, result: Run, added: Counts) -> None:
-        self._tell(lambda listener: listener.finished(result, added))
+    def finished(self, run: Run, added: Counts) -> None:
+        self._tell(lambda listener: listener.finished(run, added))
 
     def _tell(self, event: Callable[[Listener], None]) -> None:
         for listener in self._listeners:

@@ -16,7 +16,7 @@ from config.wording import counted
 from jobs.db.database import Database
 from jobs.db.liveness import Liveness
 from jobs.errors import ROWS_LOCKED, Bug, Busy, Contention, LeaseLost, ReadOnly, RowRefused, Unreachable
-from jobs.result import Counts, Failure, Report, Run, RunState
+from jobs.result import Counts, Failure, Run, RunState, TryResult
 from jobs.run.context import LeaseKeeper, RunContext
 from jobs.run.job import Job
 from jobs.run.listener import Listener
@@ -28,7 +28,7 @@ from jobs.state.store import StateStore
 from jobs.state.tables import State
 
 log = structlog.get_logger()
-Work = Callable[[RunContext], Report]
+Work = Callable[[RunContext], TryResult]
 _MANUAL_TRIES = 4
 _OTHER_JOB_PATIENCE = 3  # seconds: a job on the same table may run every minute, for a moment
 
@@ -54,7 +54,7 @@ class Runner:
     def run_due(self, job: Job, *, with_preflight: bool = False) -> Run | None:
         """Make a try at the job's waiting run, if it is its turn."""
 
-        def work(ctx: RunContext) -> Report:
+        def work(ctx: RunContext) -> TryResult:
             if with_preflight:
                 job.preflight()
             return job.run(ctx)
@@ -137,9 +137,9 @@ class Runner:
                 liveness=self._liveness,
                 options=job.options,
             )
-            report = _report_of(work, ctx)
-        report = replace(report, last_output=report.last_output or ctx.output.last_lines)
-        state, error = _ending(report, checkpoint.counts)
+            result = _result_of(work, ctx)
+        result = replace(result, last_output=result.last_output or ctx.output.last_lines)
+        state, error = _ending(result, checkpoint.counts)
         if error and job.options.retries is not None and not (error.is_transient or ctx.has_a_try_left):
             error = error._replace(is_final=True)
         before = checkpoint.run
@@ -150,8 +150,8 @@ class Runner:
             duration_seconds=(before.duration_seconds or 0) + time.monotonic() - began,
             seconds_until_retry=job.options.wait_after(before.tries) if state in ("failure", "partial") else 0,
             counts=checkpoint.counts,
-            steps=(report.last_step,) if report.last_step else checkpoint.steps,
-            report=report,
+            steps=(result.last_step,) if result.last_step else checkpoint.steps,
+            last_try=result,
             error=error,
         )
 
@@ -167,29 +167,29 @@ class Runner:
             return replace(run, state="failure", error=run.error or Failure.of(error))
 
 
-def _report_of(work: Work, ctx: RunContext) -> Report:
+def _result_of(work: Work, ctx: RunContext) -> TryResult:
     try:
         return work(ctx)
     except RecrawlError as error:
-        return Report(failure=Failure.of(error))
+        return TryResult(failure=Failure.of(error))
     except Exception as error:
         log.exception("unexpected error", job=ctx.job)
-        return Report(failure=Failure.of(Bug(error)))
+        return TryResult(failure=Failure.of(Bug(error)))
 
 
-def _ending(report: Report, counts: Counts) -> tuple[RunState, Failure | None]:
-    if report.failure:
-        return report.failure.state, report.failure
-    if report.gave_up:
-        message = f"The server refuses most rows, so the run stopped early. {report.refusal}"
+def _ending(result: TryResult, counts: Counts) -> tuple[RunState, Failure | None]:
+    if result.failure:
+        return result.failure.state, result.failure
+    if result.gave_up:
+        message = f"The server refuses most rows, so the run stopped early. {result.refusal}"
         return "failure", Failure(RowRefused.code, message)
-    if report.rows_failed:
-        message = f"The server refused {report.rows_failed} of the rows. {report.refusal}"
+    if result.rows_failed:
+        message = f"The server refused {result.rows_failed} of the rows. {result.refusal}"
         if counts.rows_affected:
             return "partial", Failure("rows_failed", message)
         return "failure", Failure(RowRefused.code, message)
-    if report.rows_locked:
+    if result.rows_locked:
         return "partial", Failure(
-            ROWS_LOCKED, f"{counted(report.rows_locked, 'row')} stayed locked. {Contention.remedy}"
+            ROWS_LOCKED, f"{counted(result.rows_locked, 'row')} stayed locked. {Contention.remedy}"
         )
     return "success", None

@@ -86,7 +86,7 @@ class Checkpoint:
     def close(self, run: Run, history_limit: int) -> Run:
         """Record the end and give the lease back. Safe to repeat. The counts returned are the database's own."""
         state, job = self.state, self.job
-        has_tried_every_row = run.state == "partial" or run.report.rows_failed > 0
+        has_tried_every_row = run.state == "partial" or run.last_try.rows_failed > 0
 
         def write(conn: sa.Connection) -> Run:
             self.lease.give_back(conn)
@@ -96,7 +96,7 @@ class Checkpoint:
             if has_tried_every_row and not run.scheduled_at:  # nothing resumes such a run
                 delete_lists_of(state, conn, [run.id])
             prune(state, conn, job, history_limit)
-            return ended if run.report.last_step else replace(ended, steps=stored.steps)
+            return ended if run.last_try.last_step else replace(ended, steps=stored.steps)
 
         return state.database.write(write)
 

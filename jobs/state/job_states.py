@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from config.times import to_ms
 from jobs.db.dialect import Value
-from jobs.result import ENDINGS, Report, Run
+from jobs.result import ENDINGS, Run, TryResult
 from jobs.state.daemons import DaemonRecord, live_daemons
 from jobs.state.leases import Holder
 from jobs.state.runs import read_runs, storable
@@ -33,7 +33,7 @@ _KEPT_OF_A_FAILURE = {
     "instance",
     "tries",
     "error",
-    "report",
+    "last_try",
 }
 
 
@@ -184,7 +184,7 @@ def dump_failure(run: Run | None) -> str | None:
     if run is None:
         return None
     error = run.error and run.error._replace(message=storable(run.error.message))
-    brief = replace(run, error=error, report=Report(last_output=run.report.last_output))
+    brief = replace(run, error=error, last_try=TryResult(last_output=run.last_try.last_output))
     return _RUN.dump_json(brief, include=_KEPT_OF_A_FAILURE, exclude_defaults=True).decode()
 
 

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from config.times import EPOCH
 from jobs.db.dialect import Condition
 from jobs.db.key import dump_keys, load_keys
-from jobs.result import Counts, Cursor, Failure, Outcomes, Position, Report, Run, StepResult
+from jobs.result import Counts, Cursor, Failure, Outcomes, Position, Run, StepResult, TryResult
 from jobs.state.schema import JOB_STATES, POSTPONED_KEYS, RUN_FACTS, RUNS
 from jobs.state.tables import State
 
@@ -160,12 +160,12 @@ def advance_run(
 
 def end_run(state: State, conn: sa.Connection, run: Run, *, from_state: str = "running") -> bool:
     """Store how its try has ended. False if that is stored already."""
-    runs, report = state.table(RUNS), run.report
+    runs, result = state.table(RUNS), run.last_try
     values = {
         "status": run.state,
         "finished_at": run.finished_at,
         "duration_seconds": run.duration_seconds,
-        "rows_locked": report.rows_locked,
+        "rows_locked": result.rows_locked,
         "retry_at": state.database.clock + round(run.seconds_until_retry * 1000),
         "error_code": run.error and run.error.code,
         "error_message": run.error and storable(run.error.message),
@@ -174,10 +174,10 @@ def end_run(state: State, conn: sa.Connection, run: Run, *, from_state: str = "r
         return False
 
     def ended(facts: RunFacts) -> RunFacts:
-        steps = (report.last_step,) if report.last_step else facts.steps
-        return replace(facts, rows_failed=report.rows_failed, output=report.last_output, steps=steps)
+        steps = (result.last_step,) if result.last_step else facts.steps
+        return replace(facts, rows_failed=result.rows_failed, output=result.last_output, steps=steps)
 
-    if report.last_step or report.last_output or report.rows_failed or run.tries > 1:
+    if result.last_step or result.last_output or result.rows_failed or run.tries > 1:
         change_facts(state, conn, run.id, ended)
     return True
 
@@ -220,7 +220,7 @@ def _run_of(row: sa.RowMapping) -> Run:
         counts=replace(facts.counts, rows_affected=row["rows_affected"]),
         outcomes=facts.outcomes,
         steps=facts.steps,
-        report=Report(rows_locked=row["rows_locked"], rows_failed=facts.rows_failed, last_output=facts.output),
+        last_try=TryResult(rows_locked=row["rows_locked"], rows_failed=facts.rows_failed, last_output=facts.output),
         error=Failure(row["error_code"], row["error_message"]) if row["error_code"] else None,
     )
 

@@ -106,7 +106,7 @@ def on_success(run: Run) -> Changes:
     """A run has done all of the job's work, which ends any trouble."""
     # Our clock may be behind that of the replica which began the run.
     succeeded_at = max(filter(None, (run.finished_at, run.scheduled_at)), default=run.started_at)
-    changes = Changes(last_success_at=succeeded_at, first_trigger_at=None, failure=None, stall=run.report.stall)
+    changes = Changes(last_success_at=succeeded_at, first_trigger_at=None, failure=None, stall=run.last_try.stall)
     return changes if run.scheduled_at else changes | Changes(succeeded_by_hand_at=succeeded_at)
 
 

@@ -31,7 +31,7 @@ from jobs.errors import (
     TooSlow,
     Unreachable,
 )
-from jobs.result import Counts, Position, Report, StepResult
+from jobs.result import Counts, Position, StepResult, TryResult
 from jobs.run.context import MOST_LINES, RunContext
 from jobs.state.checkpoint import Progress
 from jobs.statements import vetting
@@ -70,7 +70,7 @@ class Execution:
         self._failed_steps: list[StepResult] = []
         self._warnings = 0
 
-    def run(self, blocks: Sequence[PlannedBlock]) -> Report:
+    def run(self, blocks: Sequence[PlannedBlock]) -> TryResult:
         """`blocks` are those that are still to run."""
         for is_batched, group in groupby(blocks, lambda block: isinstance(block.mode, Batched)):
             if not is_batched:
@@ -82,22 +82,22 @@ class Execution:
                     self._checkpoint.note_unbatched_since(None)
                 continue
             for block in group:
-                report = self._run_in_batches(block)
-                if report.rows_locked or report.rows_failed:  # the next step must not overtake these rows
-                    return report
-        return Report()
+                result = self._run_in_batches(block)
+                if result.rows_locked or result.rows_failed:  # the next step must not overtake these rows
+                    return result
+        return TryResult()
 
     def _note_failed_steps(self) -> None:
         if self._failed_steps:
             with suppress(RecrawlError):  # the run's own error says more
                 self._checkpoint.record(Progress(steps=self._failed_steps))
 
-    def _run_in_batches(self, block: PlannedBlock) -> Report:
+    def _run_in_batches(self, block: PlannedBlock) -> TryResult:
         assert isinstance(block.mode, Batched)
         [statement], began, checkpoint = block.statements, time.monotonic(), self._checkpoint
         step = StepResult(line=statement.line, status="failure")
         try:
-            report = sweep(
+            result = sweep(
                 self._ctx, self._throttles, block.mode.change, rows_of_earlier_steps=self._rows_before(statement)
             )
         except (DatabaseError, TimedOut) as error:
@@ -106,12 +106,12 @@ class Execution:
                 self._note_failed_steps()
             error.is_final &= not self._ctx.has_a_try_left  # The next try goes on from the last batch.
             raise
-        if report.rows_locked or report.rows_failed:
+        if result.rows_locked or result.rows_failed:
             checkpoint.record(Progress(steps=self._with_batches(statement, step, began)))
         else:
             steps = self._with_batches(statement, replace(step, status="success"), began)
             checkpoint.record(Progress(position=Position(statement.number + 1), steps=steps))
-        return report
+        return result
 
     def _with_batches(self, statement: Statement, step: StepResult, began: float) -> list[StepResult]:
         """The steps so far. This one has changed whatever rows the run has counted since the step began."""

@@ -10,7 +10,7 @@ from config.wording import counted
 from jobs.db.database import Database
 from jobs.db.footprint import ANY_TABLE, Footprint
 from jobs.errors import DeletesHeld
-from jobs.result import START, Finding, Report, Run
+from jobs.result import START, Finding, Run, TryResult
 from jobs.run.context import RunContext
 from jobs.run.job import Job
 from jobs.statements.batchable import Batched, assumed
@@ -71,7 +71,7 @@ class SqlJob(Job):
                 "warning", self.name, f"recrawl cannot see which tables it uses, so it counts as using all. {advice}"
             )
 
-    def run(self, ctx: RunContext) -> Report:
+    def run(self, ctx: RunContext) -> TryResult:
         refuse_if_in_doubt(ctx.checkpoint.steps)
         planner, position = self._planner(), ctx.checkpoint.position
         if position == START:
@@ -83,7 +83,7 @@ class SqlJob(Job):
         has_a_limit = any(isinstance(block.mode, Unbatched) and block.mode.remedy == DROP_THE_LIMIT for block in blocks)
         return replace(report, remarks=(f"It has a LIMIT. {DROP_THE_LIMIT}",)) if has_a_limit else report
 
-    def dry_run(self, ctx: RunContext) -> Report:
+    def dry_run(self, ctx: RunContext) -> TryResult:
         """It counts rows only where reading them can set nothing off, and no earlier step would have changed them."""
         planner = self._planner()
         unplanned, (first, *others) = planner.vet(), planner.plan()
@@ -92,16 +92,16 @@ class SqlJob(Job):
         planned = self._could_not_plan(unplanned) if unplanned else "The server has planned it."
         why = f", because {first.mode.reason}" if isinstance(first.mode, Unbatched) and not others else ""
         how = f"It would run whole{why}, so its" if why else "Its"
-        return Report(remarks=(planned, f"{how} rows cannot be counted."))
+        return TryResult(remarks=(planned, f"{how} rows cannot be counted."))
 
-    def summary(self, result: Run) -> list[str]:
-        if result.dry_run and result.report.remarks:
-            return list(result.report.remarks)
+    def summary(self, run: Run) -> list[str]:
+        if run.dry_run and run.last_try.remarks:
+            return list(run.last_try.remarks)
         # MySQL's client counts only the rows whose values differ afterwards. We count all that an UPDATE matched.
         has_update = any(statement.verb == "UPDATE" for statement in self._script.statements)
         verb = "matched" if has_update and self._database.url.family == "mysql" else "changed"
-        rows = f"{counted(result.counts.rows_affected, 'row')} {'would be ' if result.dry_run else ''}{verb}."
-        return [rows, *result.report.remarks]
+        rows = f"{counted(run.counts.rows_affected, 'row')} {'would be ' if run.dry_run else ''}{verb}."
+        return [rows, *run.last_try.remarks]
 
     def _urls_to_spare(self, planner: Planner) -> Change | None:
         footprint = planner.footprint

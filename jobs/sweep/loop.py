@@ -15,7 +15,7 @@ from dataclasses import replace
 from jobs.db.database import LOCK_PATIENCE, retry_on_lock
 from jobs.db.key import Key, KeyIndex, load_keys
 from jobs.errors import MappingError, RowRefused
-from jobs.result import Cursor, Position, Report
+from jobs.result import Cursor, Position, TryResult
 from jobs.run.context import RunContext
 from jobs.state.checkpoint import Progress
 from jobs.sweep.batch_writer import BatchWriter, Place
@@ -65,7 +65,7 @@ def sweep(
     selection: Selection | None = None,
     *,
     rows_of_earlier_steps: int = 0,
-) -> Report:
+) -> TryResult:
     """Apply `change` to the rows that `selection` chooses (by default, to all), from where the run left off."""
     change.table.require_policy(change.command)
     return _Sweep(ctx, Throttle(ctx, throttles), change, selection, rows_of_earlier_steps).run()
@@ -103,7 +103,7 @@ class _Sweep:
         self._inherited_lists = set(ctx.checkpoint.postponed)  # from an earlier try
         self._refused_lists: set[int] = set()  # postponed lists of one row, which this try has seen refused
 
-    def run(self) -> Report:
+    def run(self) -> TryResult:
         change, key_names = self._change, tuple(self._change.key.names)
         cursor = cursor_on(self._ctx, change.key)
         if cursor is None:
@@ -112,7 +112,7 @@ class _Sweep:
             self._advance(cursor)
             self._checkpoint.record(self._progress_to(cursor, cursor.upto))
         gave_up = not self._revisit()
-        return Report(
+        return TryResult(
             rows_locked=0 if gave_up else self._count_still_to_write(),
             rows_failed=self._refusals.failed,
             refusal=self._refusals.first,

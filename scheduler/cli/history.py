@@ -141,10 +141,10 @@ def _notes(fold: Fold, times: Times) -> Iterator[Text]:
     if run.outcomes != Outcomes():
         more = " Each reset updates these counts." if run.outcomes.pending else ""
         yield styled(f"Outcomes: {outcomes_text(run.outcomes)}.{more}", FAINT)
-    if run.report.rows_failed and not (run.error and run.error.code == "rows_failed"):  # That error has the count.
-        yield styled(f"{counted(run.report.rows_failed, 'row')} refused.", ERROR)
+    if run.last_try.rows_failed and not (run.error and run.error.code == "rows_failed"):  # That error has the count.
+        yield styled(f"{counted(run.last_try.rows_failed, 'row')} refused.", ERROR)
     yield from step_lines(run)
     if run.error:
         yield styled(run.error.message)
-    lines = run.report.last_output if run.error else run.report.last_output[-1:]
+    lines = run.last_try.last_output if run.error else run.last_try.last_output[-1:]
     yield from (styled(f"| {line.expandtabs()}", FAINT) for line in lines)

@@ -10,8 +10,8 @@ from config.errors import UsageError
 from config.times import format_duration, utc_now
 from jobs.queue.forecast import HostRow
 from jobs.report import summary
-from jobs.report.review import days_of, review
-from jobs.report.rows import ErrorRow, OutageRow, Review
+from jobs.report.making import days_of, make_report
+from jobs.report.rows import ErrorRow, OutageRow, Report
 from scheduler.cli.connecting import connect_as_the_daemon
 from scheduler.cli.options import (
     examples,
@@ -31,13 +31,13 @@ def report(session: Session, since: str, page: Path | None) -> None:
     """Show what became of the releases."""
     connected, now = connect_as_the_daemon(session, stateful(session.load())), utc_now()
     days = days_of(past_time(since, session.zone, now), now)
-    found = review(connected.queue, days, now)
+    found = make_report(connected.queue, days, now)
     if page:
         write_page(found, page)
     session.show(_json(found), [f"The report is in {page}."] if page else _text(found, Times(session.zone, now)))
 
 
-def write_page(found: Review, path: Path) -> None:
+def write_page(found: Report, path: Path) -> None:
     from scheduler.page.render import render  # the daemon has no use for Jinja and pygal
 
     try:
@@ -46,7 +46,7 @@ def write_page(found: Review, path: Path) -> None:
         raise UsageError(f"--html: cannot write {path}: {error.strerror}. Give another path.") from None
 
 
-def _json(found: Review) -> Json:
+def _json(found: Report) -> Json:
     data = asdict(found)
     del data["timeline"]
     data["hosts"] = list(map(host_json, found.hosts))
@@ -58,7 +58,7 @@ def host_json(row: HostRow) -> dict[str, object]:
     return vars(row) | {"down_since": row.silent_since}
 
 
-def _text(found: Review, times: Times) -> Iterator[Block]:
+def _text(found: Report, times: Times) -> Iterator[Block]:
     yield styled(f"The table `{found.queue}`: {summary.title(found)}", "bold")
     yield from ("", *summary.sentences(found), "")
     yield styled(summary.TERMS, FAINT)
@@ -84,7 +84,7 @@ def _text(found: Review, times: Times) -> Iterator[Block]:
         yield from section("Jobs", Table(["JOB", "RUNS", "FAILURES", "ROWS"], jobs, wrapping=[0]))
 
 
-def _table(found: Review, header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
+def _table(found: Report, header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
     """Make a table. Without tracking, the columns that need it are left out."""
     hidden = () if found.tracks_retries else ("FINISHED", "FAILED AGAIN", "STATE")
     places = [place for place, name in enumerate(header) if name not in hidden]

@@ -125,17 +125,17 @@ def run(session: Session, name: str, dry_run: bool, hosts: Sequence[Host], yes: 
     # A person reads the summary, so a log line would say the result twice.
     is_watched = is_terminal(sys.stderr) and not session.logs_json
     if job.is_local and isinstance(job, CommandJob):
-        result = _run_command(assembly, job, interruption.stop, is_watched=is_watched)
+        run = _run_command(assembly, job, interruption.stop, is_watched=is_watched)
     else:
         if connected.drift and not yes and not dry_run and session.can_ask:
             _ask_first(job, interruption)
-        result = _run_in_database(assembly, job, interruption.stop, dry_run=dry_run, hosts=hosts, is_watched=is_watched)
-    session.show(run_json(result), run_text(job, result))
-    if result.error is None:
+        run = _run_in_database(assembly, job, interruption.stop, dry_run=dry_run, hosts=hosts, is_watched=is_watched)
+    session.show(run_json(run), run_text(job, run))
+    if run.error is None:
         return 0
     if is_watched:
-        session.remark("error", result.error.message)
-    return interruption.exit_status or result.error.exit_status
+        session.remark("error", run.error.message)
+    return interruption.exit_status or run.error.exit_status
 
 
 def _ask_first(job: Job, interruption: _Interruption) -> None:

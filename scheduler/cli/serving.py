@@ -47,10 +47,10 @@ def demo(session: Session) -> None:
 
 
 def _write_report(session: Session, config: Config) -> None:
-    from jobs.report.review import days_of, review
+    from jobs.report.making import days_of, make_report
     from scheduler.cli.report import write_page
 
     now, page = utc_now(), Path(tempfile.mkdtemp(prefix="recrawl-report-"), "demo.html")
     assembly = session.open(config)
-    write_page(review(assembly.queue(config.retry_rules), days_of(now, now), now), page)
+    write_page(make_report(assembly.queue(config.retry_rules), days_of(now, now), now), page)
     log.info("report written", file=str(page))

@@ -45,11 +45,11 @@ class Alerting(Listener):
         for task in self._tasks:
             self._timetable.begin(task)
 
-    def finished(self, result: Run, added: Counts) -> None:
-        if self._outbox and result.job == ReportJob.name and result.status == "success":
-            self._outbox.add("the report", messages.report(result.report.remarks, self._origin))
-        if self._notifier and result.report.is_mailed and result.report.last_output:
-            self._notifier.note_output(result)
+    def finished(self, run: Run, added: Counts) -> None:
+        if self._outbox and run.job == ReportJob.name and run.status == "success":
+            self._outbox.add("the report", messages.report(run.last_try.remarks, self._origin))
+        if self._notifier and run.last_try.is_mailed and run.last_try.last_output:
+            self._notifier.note_output(run)
 
     def wait_for_sends(self, seconds: float) -> None:
         if self._outbox:

@@ -81,7 +81,7 @@ class DatabaseWatch(Listener):
 
     def finished(self, run: Run, added: Counts) -> None:
         self.read_again()  # It may be another job's turn now.
-        if added.rows_affected or added.cooldowns_expired or run.report.outcomes_noted != Outcomes():
+        if added.rows_affected or added.cooldowns_expired or run.last_try.outcomes_noted != Outcomes():
             self._timetable.wake(_COUNT_URLS)
 
     def _read_and_wake_jobs(self, run_queue: RunQueue) -> float:

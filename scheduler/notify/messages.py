@@ -93,7 +93,7 @@ def output(run: Run, origin: Origin) -> Message:
     ending = run.error.message if run.error else "It exited with status 0."
     lines = [f"Cron would have mailed this, because of MAILTO. {ending} Only one such message is sent a day.", ""]
     lines += [f"Job: {run.job}", *origin.lines(), f"Began: {origin.time(run.started_at)}"]
-    return _message(origin, f"job {run.job} has printed something", lines, "info", run.report.last_output)
+    return _message(origin, f"job {run.job} has printed something", lines, "info", run.last_try.last_output)
 
 
 def report(lines: Sequence[str], origin: Origin) -> Message:

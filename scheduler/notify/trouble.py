@@ -65,7 +65,7 @@ def _finding(health: JobHealth, view: DaemonView, now: datetime) -> Trouble | Al
         kind=health.trouble,
         message=health.message,
         instance=health.instance,
-        last_output=run.report.last_output if run else (),
+        last_output=run.last_try.last_output if run else (),
         failed_at=run.finished_at if run else None,
         is_being_retried=run is not None and job.running_on is not None and not job.definition.is_command,
         is_final=run is not None and run.error is not None and run.error.is_final,

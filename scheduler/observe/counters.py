@@ -41,11 +41,11 @@ class Counters(Listener):
     def skipped(self, job: str) -> None:
         self._skips.labels(job).inc()
 
-    def finished(self, result: Run, added: Counts) -> None:
-        self._rows.labels(result.job).inc(added.rows_affected)
+    def finished(self, run: Run, added: Counts) -> None:
+        self._rows.labels(run.job).inc(added.rows_affected)
         self._expired.inc(added.cooldowns_expired)
         for outcome in _FINAL_OUTCOMES:
-            self._outcomes.labels(outcome).inc(getattr(result.report.outcomes_noted, outcome))
-        if result.duration_seconds is not None:
-            self._duration.labels(result.job).observe(result.duration_seconds)
-        self._runs.labels(result.job, result.status).inc()
+            self._outcomes.labels(outcome).inc(getattr(run.last_try.outcomes_noted, outcome))
+        if run.duration_seconds is not None:
+            self._duration.labels(run.job).observe(run.duration_seconds)
+        self._runs.labels(run.job, run.status).inc()

@@ -140,24 +140,24 @@ class RunLog(Listener):
     def skipped(self, job: str) -> None:
         log.warning("run skipped", job=job, reason="it is still running")
 
-    def finished(self, result: Run, added: Counts) -> None:
+    def finished(self, run: Run, added: Counts) -> None:
         details = {
-            **{f"held_{reason}": count for reason, count in result.counts.held.items()},
-            "urls_unparsed": result.counts.urls_unparsed,
-            "cooldowns_expired": result.counts.cooldowns_expired,
-            "rows_locked": result.report.rows_locked,
-            "rows_failed": result.report.rows_failed,
-            "dry_run": result.dry_run,
-            "scheduled_at": result.scheduled_at,
-            "error_code": result.error and result.error.code,
-            "error": result.error and result.error.message,
+            **{f"held_{reason}": count for reason, count in run.counts.held.items()},
+            "urls_unparsed": run.counts.urls_unparsed,
+            "cooldowns_expired": run.counts.cooldowns_expired,
+            "rows_locked": run.last_try.rows_locked,
+            "rows_failed": run.last_try.rows_failed,
+            "dry_run": run.dry_run,
+            "scheduled_at": run.scheduled_at,
+            "error_code": run.error and run.error.code,
+            "error": run.error and run.error.message,
         }
         log.log(
-            _LEVELS.get(result.status, logging.ERROR),
+            _LEVELS.get(run.status, logging.ERROR),
             "run finished",
-            job=result.job,
-            status=result.status,
-            rows_affected=result.counts.rows_affected,
-            duration_seconds=round(result.duration_seconds or 0, 3),
+            job=run.job,
+            status=run.status,
+            rows_affected=run.counts.rows_affected,
+            duration_seconds=round(run.duration_seconds or 0, 3),
             **{name: value for name, value in details.items() if value},
         )

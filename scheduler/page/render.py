@@ -12,33 +12,33 @@ from pygal.style import Style
 from config.times import format_duration
 from jobs.queue.ledger.days import HostDay
 from jobs.report import summary
-from jobs.report.rows import Review
+from jobs.report.rows import Report
 from scheduler.observe.logs import printable
 
 _DATES_SHOWN = 4  # under a chart
 
 
-def render(review: Review) -> str:
+def render(report: Report) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"number": _number, "duration": format_duration, "printable": printable, "shade": _shade}
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
-    days = review.days
+    days = report.days
     releases = {"released": [day.released for day in days]}
-    if review.tracks_retries:
+    if report.tracks_retries:
         releases = {"finished": [day.finished for day in days], "failed": [day.failed_again for day in days]}
     return template.render(
-        review=review,
-        title=summary.title(review),
-        sentences=summary.sentences(review),
+        report=report,
+        title=summary.title(report),
+        sentences=summary.sentences(report),
         terms=summary.TERMS,
         silences=summary.SILENCES,
         state_words=summary.STATE_WORDS,
-        backlog_chart=_chart(review, {"backlog": [day.skipped for day in days]}),
-        releases_chart=_chart(review, releases),
+        backlog_chart=_chart(report, {"backlog": [day.skipped for day in days]}),
+        releases_chart=_chart(report, releases),
     )
 
 
-def _chart(review: Review, series: Mapping[str, Sequence[int | None]]) -> Markup:
+def _chart(report: Report, series: Mapping[str, Sequence[int | None]]) -> Markup:
     """Bars for each day. The name of a series is that of its colour in the page's style sheet."""
     style = Style(
         background="transparent",
@@ -70,7 +70,7 @@ def _chart(review: Review, series: Mapping[str, Sequence[int | None]]) -> Markup
         min_scale=2,
         value_formatter=lambda value: f"{value:,.0f}",
     )
-    chart.x_labels = dates = [f"{day.day:%b} {day.day.day}" for day in review.days]
+    chart.x_labels = dates = [f"{day.day:%b} {day.day.day}" for day in report.days]
     chart.x_labels_major_every = math.ceil(len(dates) / _DATES_SHOWN)
     for name, values in series.items():
         chart.add(name, values)

@@ -49,7 +49,7 @@ def test_the_finished_status_may_be_a_list(crawl):
         play.reset(0)
         crawl.sql("UPDATE urls SET visited = 2 WHERE visited = 0")
         play.reset(1)
-        assert play.result.report.outcomes_noted.finished == 1
+        assert play.result.last_try.outcomes_noted.finished == 1
     crawl.sql("UPDATE urls SET visited = 2")
     crawl.cli("mark", "visited", 1)
     assert crawl.statuses() == [3, 2, 2, 2, 2, 2] and crawl.report("status")["urls"]["visited"] == 6

@@ -64,7 +64,7 @@ def test_the_lists_of_refused_rows_go_when_the_run_cannot_be_resumed(crawl, tmp_
         "INSERT INTO u SELECT id FROM t",
     )
     write_jobs(crawl, tmp_path, job="DELETE FROM t")
-    assert crawl.run("job").report.gave_up and crawl.value("SELECT COUNT(*) FROM recrawl_locked_keys") == 0
+    assert crawl.run("job").last_try.gave_up and crawl.value("SELECT COUNT(*) FROM recrawl_locked_keys") == 0
 
 
 ODD_KEYS = [

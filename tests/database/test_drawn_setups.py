@@ -68,7 +68,7 @@ def check_reset(world):
     if not (settings.has_retry_policy or settings.cooldown_enabled or world.paused):
         assert world.rows() == under_cron
     used_of_caps = assert_no_hold_is_broken(world, before, released, Counter())
-    assert run.counts.held.total() + run.report.rows_failed == len(world.skipped())
+    assert run.counts.held.total() + run.last_try.rows_failed == len(world.skipped())
     used_of_caps.update(world.cap_of(before[n])[0] for n in world.refused & before.keys() if not listed[n].reason)
     for n in world.skipped().keys() - world.refused:
         assert is_true(world, before[n], listed[n].reason, used_of_caps), (before[n], listed[n])
@@ -102,7 +102,7 @@ def reset_with_a_hold_in_mid_run(world):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop, "_BATCHES_AT_ONCE", 1)  # A second batch would be under way already.
         run = world.try_once("reset", AfterBatches(1, lambda: (hold(host), pending_then.append(pending()))))
-    assert run.state == "success" or run.report.rows_failed
+    assert run.state == "success" or run.last_try.rows_failed
     assert pending_then in ([], [pending()])
 
 
@@ -121,7 +121,7 @@ def run_whole_and_in_pieces(world, job):
     assert (len(released_when_resumed), len(released)) == (resumed.counts.rows_affected, whole.counts.rows_affected)
     if slots is None:
         assert rows_when_resumed == world.rows()
-        assert (resumed.counts, resumed.report.rows_failed) == (whole.counts, whole.report.rows_failed)
+        assert (resumed.counts, resumed.last_try.rows_failed) == (whole.counts, whole.last_try.rows_failed)
     else:
         assert_no_hold_is_broken(world, before, released_when_resumed, Counter())
         assert slots & released <= released_when_resumed <= slots | released or has_caps(world)
@@ -141,9 +141,9 @@ def run_to_its_end(world, job, locked, cuts):
             run = world.try_once(job, AfterBatches(batches, stop.set if how == "stop" else kill), stop)
             if run and run.state != "interrupted":
                 break
-    while run.report.rows_locked:
+    while run.last_try.rows_locked:
         run = world.try_once(job)
-    assert run.state == "success" or run.report.rows_failed, run.error
+    assert run.state == "success" or run.last_try.rows_failed, run.error
     return run
 
 
@@ -161,12 +161,12 @@ def has_caps(world):
 
 
 def examined(run):
-    return run.counts.rows_affected + run.report.rows_failed + run.counts.held.total()
+    return run.counts.rows_affected + run.last_try.rows_failed + run.counts.held.total()
 
 
 def assert_as_predicted(run, predicted):
     assert predicted.state == "success", predicted.error
-    assert run.counts.rows_affected + run.report.rows_failed == predicted.counts.rows_affected
+    assert run.counts.rows_affected + run.last_try.rows_failed == predicted.counts.rows_affected
     assert (run.counts.held, run.counts.urls_unparsed) == (predicted.counts.held, predicted.counts.urls_unparsed)
     assert run.counts.cooldowns_expired == predicted.counts.cooldowns_expired
 

@@ -75,7 +75,7 @@ def test_a_row_that_the_server_refuses_does_not_block_its_host(crawl):
     crawl.create(pages("a.example", 2)).settings.update(AUTO)
     [probe] = [row["key"] for row in crawl.report("urls")["urls"] if not row["reason"]]
     crawl.sql(f"CREATE TRIGGER no BEFORE UPDATE ON urls WHEN OLD.id = {probe} BEGIN SELECT RAISE(ABORT, 'no'); END")
-    assert crawl.run(at=at(0)).report.rows_failed == 1
+    assert crawl.run(at=at(0)).last_try.rows_failed == 1
     assert crawl.run(at=at(SECOND)).counts.rows_affected == 1
 
 
@@ -86,7 +86,7 @@ def test_a_status_that_the_settings_do_not_name_is_no_evidence(crawl):
         assert play.reset(30) > 1
         crawl.sql("UPDATE urls SET visited = 2 WHERE visited = 0")
         play.reset(40)
-        assert (play.result.report.outcomes_noted.finished, play.hosts_down) == (0, 1)
+        assert (play.result.last_try.outcomes_noted.finished, play.hosts_down) == (0, 1)
     assert "means finished, add it to RECRAWL_URLS_STATUS_VISITED" in crawl.cli("check").out
 
 
@@ -141,7 +141,7 @@ def test_outcomes_are_credited_once_to_the_run_that_released_the_urls(crawl):
         crawl.sql("UPDATE urls SET visited = 1 WHERE id IN (1, 7)", "DELETE FROM urls WHERE id = 2")
         crawl.sql("UPDATE urls SET visited = -1 WHERE id IN (3, 4)", "UPDATE urls SET visited = 2 WHERE id = 5")
         assert play.reset(1) == 2  # Tracking holds nothing.
-        assert vars(play.result.report.outcomes_noted) == {"finished": 3, "failed_again": 2, "pending": 0}
+        assert vars(play.result.last_try.outcomes_noted) == {"finished": 3, "failed_again": 2, "pending": 0}
         crawl.sql("UPDATE urls SET visited = 1 WHERE id IN (3, 5)")
         play.reset(2)
         play.reset(3)
@@ -198,7 +198,7 @@ def test_explain_the_listings_and_the_dry_run_see_what_the_next_reset_would(craw
         dry = play.queue.runner(Listener(), NoRest(), lambda: now).dry_run(play.queue.job("reset"))
         up, down = listing.hosts(play.forecast(now))
         assert (up.state, down.state, down.silent_since, down.next_probe_at) == ("up", "down", at(0), at(4))
-        assert dry.report.held_by_host == {"down.example": down.held, "up.example": up.held}
+        assert dry.last_try.held_by_host == {"down.example": down.held, "up.example": up.held}
         assert len(list(listing.skipped_urls(play.forecast(now), hosts=[Host("down.example")]))) == 40
         assert stored() == before
 

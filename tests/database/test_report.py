@@ -15,7 +15,7 @@ from jobs.admin.host_story import host_story
 from jobs.queue.backlog import kind_of
 from jobs.queue.ledger.days import HOSTS_A_DAY, Day, HostDay, Outage, add_to_day, read_days
 from jobs.report import summary
-from jobs.report.review import days_of, review
+from jobs.report.making import days_of, make_report
 from jobs.state.job_days import DAYS_KEPT
 from tests.conftest import every_database, only
 from tests.support.play import DAY, DOWN, UP, at, pages, playing
@@ -23,7 +23,7 @@ from tests.support.real_queue import RealQueue
 
 
 def report_at(queue, hour, days):
-    return review(queue.with_rules, days_of(at(hour) - timedelta(days=days), at(hour)), at(hour))
+    return make_report(queue.with_rules, days_of(at(hour) - timedelta(days=days), at(hour)), at(hour))
 
 
 class CountingQueue(RealQueue):

@@ -18,7 +18,7 @@ from jobs.queue.policy.records import DAY
 from jobs.queue.reset import ResetJob
 from jobs.queue.tables.hosts import Host
 from jobs.report import advice
-from jobs.report.rows import ErrorRow, OutageRow, Review
+from jobs.report.rows import ErrorRow, OutageRow, Report
 from jobs.report.totals import Totals
 from jobs.state.job_days import DAYS_KEPT, day_number
 from jobs.state.runs import last_complete_run
@@ -35,7 +35,7 @@ def days_of(since: datetime, now: datetime) -> range:
     return range(today + 1 - min(max(count, 1), DAYS_KEPT), today + 1)
 
 
-def review(queue: CrawlQueue, days: range, now: datetime) -> Review:
+def make_report(queue: CrawlQueue, days: range, now: datetime) -> Report:
     state, settings = queue.store.for_reading(), queue.settings
     days_before = range(days[0] - len(days), days[0])
     totals = Totals(state, range(days_before[0], days.stop))
@@ -45,7 +45,7 @@ def review(queue: CrawlQueue, days: range, now: datetime) -> Review:
     outages = outage_rows(state, _latest_outages(totals.outages(days), hosts[:_ROWS_SHOWN]))
     errors = backlog.errors.most_common(_ROWS_SHOWN) if settings.has_errors else []
     paused = read_paused_hosts(state, now, subdomains=settings.cooldown_subdomains)
-    return Review(
+    return Report(
         queue=settings.urls_table,
         tracks_retries=settings.tracks_retries,
         period=period,
