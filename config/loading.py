@@ -1,5 +1,6 @@
 """From the environment and an env file to settings, or to a list of everything that is wrong with them."""
 
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ SQL_JOB_DIGEST = "the digest of the SQL job "  # with the job's name, a key amon
 RULES_DIGEST = "the digest of the retry rules"  # likewise
 FROM_AUTO = "RECRAWL_RETRY=auto"  # as the source of a setting
 _ENV_FILE, _TIMEZONE, _RETRY = map(variable, ("env_file", "timezone", "retry"))
+_POINT_ELSEWHERE = tuple(map(variable, ("database_url", "database_url_file", "crontab", "env_file")))
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,11 @@ class Config:
         if any(command.is_mailed for command in self.crontab.commands) and not self.settings.has_receivers:
             warnings.append("RECRAWL_NOTIFY_URL: set it, or what the crontab's MAILTO asks for is only logged.")
         return tuple(warnings)
+
+    @property
+    def given_names(self) -> list[str]:
+        """The variables that somebody has set. The zone counts as one, even if it is the system's."""
+        return [each.variable for each in self.in_force if each.source not in ("default", FROM_AUTO)]
 
     def public_settings(self) -> dict[str, str]:
         """The text of each variable that has a value, less the secrets; and digests of the rules and SQL jobs."""
@@ -90,10 +97,16 @@ def load(
     *,
     needs_database: bool | None = True,
     reserved_names: Collection[str] = (),
+    default_env_files: Sequence[Path] = (),
+    daemon: Source | None = None,
 ) -> Config:
-    """Read the settings and their files. With `needs_database=None`, the jobs decide whether a database is needed."""
+    """Read the settings and their files. With `needs_database=None`, the jobs decide whether a database is needed.
+
+    The first of `default_env_files` that exists is read if nothing names a database, a crontab or an env file.
+    `daemon` has the variables of a live daemon, which count where the environment and the file have none.
+    """
     problems: list[str] = []
-    sources, file = _sources(environ, env_file, problems)
+    sources, file = _sources(environ, env_file, default_env_files, daemon, problems)
     settings, given = _validated(sources, problems), winning(sources)
     url = _checked_together(settings, needs_database, problems)
     family = url.family if url else None
@@ -124,14 +137,23 @@ def load(
     return config
 
 
-def _sources(environ: Mapping[str, str], env_file: Path | None, problems: list[str]) -> tuple[list[Source], EnvFile]:
+def _sources(
+    environ: Mapping[str, str],
+    env_file: Path | None,
+    default_files: Sequence[Path],
+    daemon: Source | None,
+    problems: list[str],
+) -> tuple[list[Source], EnvFile]:
     """List where variables come from, the strongest first."""
     sources = [Source.named("--env-file", {_ENV_FILE: str(env_file or "")}), Source.named("environment", environ)]
+    if winning(sources).keys().isdisjoint(_POINT_ELSEWHERE):
+        found = next(filter(os.path.exists, default_files), "")
+        sources.append(Source.named("the usual place", {_ENV_FILE: str(found)}))
     file = EnvFile()
     if named := winning(sources).get(_ENV_FILE):
         file = read_env_file(env_file or Path(named.text), "--env-file" if env_file else _ENV_FILE)
     problems += file.problems
-    sources.append(Source(file.variables))
+    sources += [Source(file.variables), *([daemon] if daemon else [])]
 
     given = winning(sources)
     if _RETRY in given and plain(given[_RETRY].text).lower() == "auto":

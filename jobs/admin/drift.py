@@ -1,19 +1,19 @@
-"""How a command's settings differ from those of the daemons that are alive."""
+"""The live daemons' settings: what a command takes from them, and how its own still differ."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from config.in_force import MASK
-from config.loading import FROM_AUTO, Config
-from config.settings import AUTO_RETRY, variable
+from config.loading import Config
+from config.settings import variable
 from jobs.assembly import Assembly
-from jobs.run.settings_drift import Difference, describe, differences
+from jobs.run.settings_drift import Difference, describe, differences, is_about_the_queue
 from jobs.state.daemons import DaemonRecord, live_daemons
 from jobs.state.migrate import REVISIONS, stored_revision
 
 REMEDY = "Give this command the daemon's settings, for example with --env-file. If you edited them, restart the daemon."
-# Text from the database must not choose which commands we start, or to which server we send the password.
-_NEVER_ACTED_ON = {variable("crontab"), variable("throttle_replica_url")}
+# The crawler's account may be able to write our tables. So they must not choose our SQL, or who gets the password.
+_NEVER_BORROWED = set(map(variable, ("urls_where", "urls_set", "urls_url_sql", "throttle_replica_url")))
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ def can_see_daemons(assembly: Assembly) -> bool:
 
 
 def read_daemons(assembly: Assembly) -> list[DaemonRecord]:
+    """List this queue's live daemons, the oldest first."""
     if not can_see_daemons(assembly) or stored_revision(assembly.database, assembly.store.schema) != REVISIONS[-1]:
         return []
     state = assembly.readable_state()
@@ -40,7 +41,7 @@ def read_daemons(assembly: Assembly) -> list[DaemonRecord]:
 
 
 def find_drift(config: Config, daemons: Sequence[DaemonRecord]) -> list[Drift]:
-    """Replicas that differ from us in the same way count as one. The newest daemon comes first."""
+    """Compare our settings with each daemon's, the newest first. Replicas that differ in the same way count as one."""
     found: list[Drift] = []
     for daemon in reversed(daemons):
         differing = differences(config.public_settings(), daemon.settings)
@@ -49,22 +50,11 @@ def find_drift(config: Config, daemons: Sequence[DaemonRecord]) -> list[Drift]:
     return found
 
 
-def variables_to_borrow(config: Config, daemon: DaemonRecord, *, only_unset: bool) -> Iterator[dict[str, str]]:
-    """What to set in order to see the queue as the daemon does. Then the same without its files.
-
-    Those files may be on another host.
-    """
-    ours, switch = config.public_settings(), variable("cooldown_enabled")
-    # The other cooldown settings are compared only when both sides have cooldowns on.
-    ours_with_cooldowns = ours | {switch: daemon.settings.get(switch, ours[switch])}
-    differing = [*differences(ours, daemon.settings), *differences(ours_with_cooldowns, daemon.settings)]
-    borrowed = {name: text for name, _, text in differing if text is not None and MASK not in text}
-    if variable("retry") in borrowed:  # It changes the defaults of these, which the daemon may have overridden.
-        borrowed |= {name: daemon.settings[name] for name in map(variable, AUTO_RETRY) if name in daemon.settings}
-    if only_unset:
-        unset = {each.variable for each in config.in_force if each.source in ("default", "system", "TZ", FROM_AUTO)}
-        borrowed = {name: text for name, text in borrowed.items() if name in unset - _NEVER_ACTED_ON}
-    yield borrowed
-    # A command that changes rows must not go without the rules.
-    files = set(map(variable, ["crontab", "sql_jobs"] if only_unset else ["crontab", "sql_jobs", "retry_rules"]))
-    yield {name: text for name, text in borrowed.items() if name not in files}
+def variables_to_borrow(daemon: DaemonRecord) -> dict[str, str]:
+    """Pick what a command may take from the variables that the daemon was given."""
+    given = {name: daemon.settings[name] for name in daemon.given if name in daemon.settings}
+    return {
+        name: text
+        for name, text in given.items()
+        if is_about_the_queue(name) and name not in _NEVER_BORROWED and MASK not in text
+    }

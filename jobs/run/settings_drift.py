@@ -16,7 +16,7 @@ CONFLICT_REMEDY = (
     "the same SQL jobs. To treat some hosts or errors differently, write a rule in RECRAWL_RETRY_RULES."
 )
 _LONGEST_VALUE = 60
-# These decide which rows a command reads or changes, and when. The others only say how to get there, or how to log.
+# The other variables only say how to reach the database, or how to log.
 _MATTER = ("URLS_", "RESET_", "RETRY", "COOLDOWN_", "THROTTLE_", "TIMEZONE", "SQL_JOBS", "CRONTAB", "HISTORY_LIMIT")
 # Both processes use the same queue, so this one can differ only in its spelling.
 _EXCEPT = ("URLS_TABLE",)
@@ -70,6 +70,12 @@ def describe(differing: Sequence[Difference], ours: str, theirs: str) -> list[st
     return [f"{name} is {shown(our)} {ours} and {shown(their)} {theirs}" for name, our, their in differing]
 
 
+def is_about_the_queue(name: str) -> bool:
+    """Whether a variable decides which rows a command reads or changes, and when."""
+    name = name.removeprefix(PREFIX)
+    return name.startswith(_MATTER) and name not in _EXCEPT
+
+
 def _shapes_a_reset(name: str) -> bool:
     return name.startswith(_SHAPE_A_RESET) and name != "RETRY_RULES"
 
@@ -77,7 +83,7 @@ def _shapes_a_reset(name: str) -> bool:
 def _matters(name: str, ours: PublicSettings, theirs: PublicSettings) -> bool:
     if name.startswith("COOLDOWN_") and name != "COOLDOWN_ENABLED":
         return _has_cooldowns(ours) and _has_cooldowns(theirs)
-    return name.startswith(_MATTER) and name not in _EXCEPT
+    return is_about_the_queue(name)
 
 
 def _has_cooldowns(settings: PublicSettings) -> bool:

@@ -11,7 +11,7 @@ from jobs.state.leases import instance_name
 from jobs.state.schema import DAEMONS
 from jobs.state.tables import State
 
-_JOBS = "jobs"  # the key under which the stored settings list them
+_JOBS, _GIVEN = "jobs", "given"  # the keys under which the stored settings list them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +22,7 @@ class DaemonRecord:
     started_at: datetime
     seen_at: datetime
     settings: Mapping[str, str]  # by variable, less the secrets
+    given: Collection[str] = ()  # those variables that are not just a default, or implied by another
     jobs: Collection[str] = ()
     failing_commands: Collection[str] = ()  # the local commands whose last run on that daemon failed
 
@@ -42,6 +43,7 @@ def _record(row: sa.RowMapping) -> DaemonRecord:
         started_at=row["started_at"],
         seen_at=row["seen_at"],
         jobs=frozenset(settings.pop(_JOBS, "").split()),
+        given=frozenset(settings.pop(_GIVEN, "").split()),
         settings=settings,
         failing_commands=json.loads(row["failing_commands"]),
     )
@@ -53,7 +55,7 @@ def record_alive(state: State, conn: sa.Connection, daemon: DaemonRecord, valid_
     news = {
         "seen_at": clock,
         "alive_until": clock + round(valid_for * 1000),
-        "settings": json.dumps({**daemon.settings, _JOBS: " ".join(daemon.jobs)}),
+        "settings": json.dumps({**daemon.settings, _JOBS: " ".join(daemon.jobs), _GIVEN: " ".join(daemon.given)}),
         "failing_commands": json.dumps(sorted(daemon.failing_commands)),
     }
     if conn.execute(daemons.update().where(_is(state, [daemon.instance])).values(news)).rowcount:

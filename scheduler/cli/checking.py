@@ -2,11 +2,13 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import click
 
-from config.errors import SettingsError, UsageError
+from config.errors import RecrawlError, SettingsError, UsageError
 from config.in_force import Setting
+from config.loading import Config
 from config.settings import Settings
 from config.times import parse_instant, utc_now
 from config.wording import counted
@@ -19,6 +21,7 @@ from jobs.catalog import all_jobs
 from jobs.commands.job import CommandJob
 from jobs.result import Finding
 from jobs.run.job import Job
+from scheduler.cli.connecting import connect
 from scheduler.cli.options import (
     examples,
     reporting,
@@ -40,6 +43,7 @@ def check(session: Session) -> int:
     """
     session.on_failure = lambda error: {"ok": False, "findings": [], "error": error_json(error)}
     loaded, now = session.load(needs_database=None, warn=False), utc_now()
+    loaded = _as_a_command_has_it(session, loaded)
     if loaded.settings.log_level != "debug":  # What a run would log as a warning is among the findings.
         logs.configure("error", loaded.settings.log_format, session.zone)
     assembly = session.open(loaded)
@@ -59,6 +63,13 @@ def check(session: Session) -> int:
     }
     session.show(data, _check_text(findings, found.guess))
     return worst.exit_status if worst else 0
+
+
+def _as_a_command_has_it(session: Session, loaded: Config) -> Config:
+    """Add the live daemon's variables. These three commands also work without a database."""
+    with suppress(RecrawlError):
+        return connect(session, loaded, warn=False).config
+    return loaded
 
 
 def _notification_findings(settings: Settings) -> Iterator[Finding]:
@@ -119,9 +130,9 @@ def _guess_text(guess: Guess) -> Iterator[Block]:
 def config(session: Session) -> None:
     """List each setting and where it came from.
 
-    Secrets are masked. It needs no database.
+    It includes what is taken from a live daemon. Secrets are masked, and it also works without a database.
     """
-    settings = session.load(needs_database=False).in_force
+    settings = _as_a_command_has_it(session, session.load(needs_database=False)).in_force
     data = {"settings": [{"variable": each.variable, "value": each.text, "source": each.source} for each in settings]}
     session.show(data, _config_text(settings))
 
@@ -145,7 +156,7 @@ def _config_text(settings: Sequence[Setting]) -> Iterator[Block]:
 @reporting
 def schedule(session: Session, start: str | None, count: int) -> None:
     """List the coming run times. It needs no database."""
-    loaded, now = session.load(needs_database=False), utc_now()
+    loaded, now = _as_a_command_has_it(session, session.load(needs_database=False)), utc_now()
     try:
         moment = parse_instant(start, session.zone) if start else now
     except ValueError as error:

@@ -1,6 +1,10 @@
-"""Opening the database for a command. A shell often lacks some of the daemon's settings, and must be told."""
+"""Opening the database for a command, under one rule for its settings.
 
-from collections.abc import Iterable, Mapping, Sequence
+What the shell or its env file sets wins. What that leaves unset comes from what the live daemon was given.
+"""
+
+import os
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,6 +13,8 @@ import structlog
 
 from config.errors import SettingsError
 from config.loading import Config
+from config.settings import variable
+from config.sources import Source
 from jobs.admin.drift import REMEDY, Drift, can_see_daemons, find_drift, read_daemons, variables_to_borrow
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
@@ -22,6 +28,12 @@ from jobs.state.daemons import DaemonRecord
 from scheduler.cli.session import Session
 
 log = structlog.get_logger()
+
+# What a command needs. If the daemon has one of these variables and the command cannot get it, it is refused.
+TO_FIND_URLS = tuple(map(variable, ("urls_where", "urls_url_sql")))
+TO_JUDGE_URLS = (*TO_FIND_URLS, variable("retry_rules"))
+TO_RELEASE_URLS = (*TO_JUDGE_URLS, variable("urls_set"))
+_FILES = tuple(map(variable, ("crontab", "sql_jobs", "retry_rules")))
 
 
 @dataclass(frozen=True)
@@ -49,49 +61,38 @@ class Connected:
         return False
 
 
-def connect(session: Session, config: Config, *, writes: bool = True) -> Connected:
-    """Connect for a command that changes things. A variable that this shell leaves unset takes the daemon's value."""
+def connect(
+    session: Session, config: Config, *, writes: bool = False, needs: Collection[str] = (), warn: bool = True
+) -> Connected:
+    """Connect, and fill in from the live daemon what `config` leaves unset. A command that `writes` migrates first."""
     assembly = session.open(config)
     if writes:
         assembly.store.upgrade()  # only then can the daemons' settings be read
-    return _borrowing(session, config, assembly, only_unset=True)
-
-
-def connect_as_the_daemon(session: Session, config: Config) -> Connected:
-    """Connect with all of the daemon's values, for a command that says what the daemon will do."""
-    return _borrowing(session, config, session.open(config), only_unset=False)
-
-
-def _borrowing(session: Session, config: Config, assembly: Assembly, *, only_unset: bool) -> Connected:
-    if not (drift := find_drift(config, _daemons(assembly))):
+    if not (daemons := _daemons(assembly)):
         return Connected(config, assembly, [])
-    borrowed = _load_first_usable(session, variables_to_borrow(config, drift[0].daemon, only_unset=only_unset))
-    if borrowed:
-        assembly.close()
-        config, assembly = borrowed, session.open(borrowed)
-    elif only_unset:
-        raise SettingsError(f"{drift[0]} They do not go together with this shell's. {REMEDY}")
-    if left := find_drift(config, [drift[0].daemon]):
-        names = ", ".join(difference.variable for difference in left[0].differences)
-        note = f"This command does not use the daemon's {names}. {REMEDY}"
-    else:
-        note = "This command uses the daemon's."
-    _warn(session, drift[0], note)
-    for other in drift[1:]:
-        _warn(session, other, "The daemons differ from each other too. See `recrawl check`.")
-    return Connected(config, assembly, left)
+    newest = daemons[-1]
+    config = _with_the_daemons_variables(session, newest)
+    assembly.close()
+    for name in needs:
+        if name in newest.given and name not in config.given:
+            why = "Its file is not on this machine" if name in _FILES else "SQL is never taken from recrawl's tables"
+            raise SettingsError(
+                f"{name}: the daemon {newest.instance} has it, and this command needs it. {why}. "
+                "Set it here too, for example with --env-file."
+            )
+    drift = find_drift(config, daemons)
+    for each in drift if warn else ():
+        _warn(session, each)
+    return Connected(config, session.open(config), drift)
 
 
-def _load_first_usable(session: Session, choices: Iterable[Mapping[str, str]]) -> Config | None:
-    for variables in choices:
-        with suppress(SettingsError):
-            return session.load_with(variables)
-    return None
-
-
-def warn_of_drift(session: Session, config: Config, assembly: Assembly) -> None:
-    for drift in find_drift(config, _daemons(assembly)):
-        _warn(session, drift, REMEDY)
+def _with_the_daemons_variables(session: Session, daemon: DaemonRecord) -> Config:
+    borrowed = variables_to_borrow(daemon)
+    usable = {name: text for name, text in borrowed.items() if name not in _FILES or os.access(text, os.R_OK)}
+    try:
+        return session.load_with(daemon=Source.named(f"the daemon {daemon.instance}", usable))
+    except SettingsError as error:
+        raise SettingsError(f"{error}\nWhat this shell leaves unset comes from the daemon {daemon.instance}.") from None
 
 
 def _daemons(assembly: Assembly) -> list[DaemonRecord]:
@@ -101,10 +102,11 @@ def _daemons(assembly: Assembly) -> list[DaemonRecord]:
     return []
 
 
-def _warn(session: Session, drift: Drift, advice: str) -> None:
+def _warn(session: Session, drift: Drift) -> None:
     if session.logs_json:
         variables = [difference.variable for difference in drift.differences]
-        log.warning("settings differ", variables=variables, detail=f"{drift} {advice}")
+        log.warning("settings differ", variables=variables, detail=f"{drift} {REMEDY}")
     else:
         details = describe(drift.differences, "here", "there")
-        session.remark("warning", f"The daemon {drift.daemon.instance} has other settings. {advice}", details)
+        opening = f"This command's settings differ from those of the daemon {drift.daemon.instance}."
+        session.remark("warning", opening, details)

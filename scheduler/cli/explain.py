@@ -15,7 +15,7 @@ from jobs.errors import NotFound
 from jobs.queue.policy.rules import Reason
 from jobs.queue.tables.cooldown_time import FOR_EVER
 from jobs.queue.tables.hosts import host_of_entry
-from scheduler.cli.connecting import Connected, connect_as_the_daemon
+from scheduler.cli.connecting import TO_JUDGE_URLS, Connected, connect
 from scheduler.cli.options import (
     examples,
     reporting,
@@ -45,7 +45,7 @@ def explain(session: Session, url: str) -> None:
 
     Give a URL exactly as it is stored.
     """
-    connected, now = connect_as_the_daemon(session, session.load()), utc_now()
+    connected, now = connect(session, session.load(), needs=TO_JUDGE_URLS), utc_now()
     times = Times(session.zone, now)
     try:  # first as a URL, because some tables store URLs without a scheme
         rows = single_urls.explain(connected.queue, url, now)

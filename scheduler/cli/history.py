@@ -15,7 +15,7 @@ from jobs.result import Counts, Outcomes, Run
 from jobs.run.plan import plan
 from jobs.run.registry import preview
 from jobs.state.history import recent_runs
-from scheduler.cli.connecting import connect_as_the_daemon
+from scheduler.cli.connecting import connect
 from scheduler.cli.options import (
     LIMIT,
     examples,
@@ -79,7 +79,7 @@ def history(session: Session, limit: int, job: str | None, since: str | None) ->
 
     Runs that changed nothing are folded into one line. --json lists every run.
     """
-    connected = connect_as_the_daemon(session, stateful(session.load()))
+    connected = connect(session, stateful(session.load()))
     state = connected.assembly.store.for_reading()
     start = past_time(since, session.zone, utc_now()) if since else EPOCH
 

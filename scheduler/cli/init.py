@@ -27,7 +27,7 @@ from scheduler.cli.options import (
     reporting,
     subcommand,
 )
-from scheduler.cli.session import Session
+from scheduler.cli.session import Session, config_folder
 from scheduler.cli.terminal import Block, Table, Verbatim, has_screen, styled
 
 _TABLE, _COLUMN, _SCHEDULE, _ZONE = map(variable, ("urls_table", "urls_status_column", "reset_schedule", "timezone"))
@@ -47,7 +47,7 @@ def init(session: Session, crontab: Path | None, folder: Path | None) -> None:
 
     It changes nothing in the database or in cron, and overwrites no file.
     """
-    folder = (folder or Path(click.get_app_dir("recrawl"))).absolute()
+    folder, session.default_env_files = (folder or config_folder()).absolute(), []
     moving.refuse_to_overwrite(folder)
     setup, text = _Setup(session), _crontab_text(crontab)
     zone = setup.settings.timezone

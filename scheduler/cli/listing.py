@@ -21,7 +21,7 @@ from jobs.queue.policy.rules import REASONS, Reason
 from jobs.queue.tables.hosts import Host
 from jobs.report.summary import STATE_WORDS
 from scheduler.cli import stdout
-from scheduler.cli.connecting import connect_as_the_daemon
+from scheduler.cli.connecting import TO_JUDGE_URLS, connect
 from scheduler.cli.options import (
     LIMIT,
     csv_option,
@@ -137,7 +137,7 @@ def _print(
 ) -> None:
     if as_csv and session.as_json:
         raise UsageError("--json and --csv are two formats. Choose one.")
-    connected, now = connect_as_the_daemon(session, session.load()), utc_now()
+    connected, now = connect(session, session.load(), needs=TO_JUDGE_URLS), utc_now()
     rest = read(connected.forecast(now, hosts))
     rows = chain(list(islice(rest, 1)), rest)  # so that a wrong setting is reported before anything is printed
     if session.as_json:

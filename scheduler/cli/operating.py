@@ -19,7 +19,7 @@ from jobs.queue.tables.hosts import Host
 from jobs.run.registry import set_pause
 from jobs.state.job_states import UNTIL_RESUMED
 from jobs.state.migrate import REVISIONS
-from scheduler.cli.connecting import Connected, connect_as_the_daemon, warn_of_drift
+from scheduler.cli.connecting import TO_FIND_URLS, Connected, connect
 from scheduler.cli.options import (
     examples,
     host_option,
@@ -60,7 +60,8 @@ def _set_paused(
 ) -> None:
     if bool(job) == bool(hosts):
         raise UsageError("Give either the name of a job, or --host.")
-    connected, now = connect_as_the_daemon(session, stateful(session.load())), utc_now()
+    connected = connect(session, stateful(session.load()), needs=TO_FIND_URLS if hosts and is_paused else ())
+    now = utc_now()
     until = now + duration if duration else None
     stored = (until or UNTIL_RESUMED) if is_paused else None
     if job:
@@ -106,12 +107,8 @@ def migrate(session: Session, print_sql: bool, schema_only: bool, yes: bool) -> 
     """Create, upgrade or repair recrawl's own tables."""
     config, print_sql = session.load(), print_sql or schema_only
     assembly = session.open(config if config.settings.cooldown_enabled else stateful(config))
-    try:
-        with suppress(NoSuchTable):  # That is repaired below.
-            warn_of_drift(session, config, assembly)
-    except (Unreachable, LoginRefused):
-        if not print_sql:  # the statements can be printed without a database
-            raise
+    with suppress(NoSuchTable, Unreachable, LoginRefused):  # The statements can be printed without a database.
+        assembly = connect(session, config).assembly
     if print_sql:
         script = setup_sql(assembly, is_schema_only=schema_only)
         session.show({"sql": script}, map(Verbatim, script.expandtabs(4).splitlines()))

@@ -12,7 +12,7 @@ from jobs.queue.forecast import HostRow
 from jobs.report import summary
 from jobs.report.making import days_of, make_report
 from jobs.report.rows import ErrorRow, OutageRow, Report
-from scheduler.cli.connecting import connect_as_the_daemon
+from scheduler.cli.connecting import TO_FIND_URLS, connect
 from scheduler.cli.options import (
     examples,
     reporting,
@@ -29,7 +29,7 @@ from scheduler.cli.times import Times, past_time
 @reporting
 def report(session: Session, since: str, page: Path | None) -> None:
     """Show what became of the releases."""
-    connected, now = connect_as_the_daemon(session, stateful(session.load())), utc_now()
+    connected, now = connect(session, stateful(session.load()), needs=TO_FIND_URLS), utc_now()
     days = days_of(past_time(since, session.zone, now), now)
     found = make_report(connected.queue, days, now)
     if page:

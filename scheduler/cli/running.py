@@ -10,7 +10,7 @@ from dataclasses import replace
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from config.errors import UsageError
+from config.errors import SettingsError, UsageError
 from config.times import utc_now
 from jobs.assembly import Assembly
 from jobs.catalog import BUILT_IN_NAMES, find_job
@@ -18,6 +18,8 @@ from jobs.commands.job import CommandJob
 from jobs.commands.recorder import LocalRecorder
 from jobs.commands.shell import KILL_AFTER
 from jobs.errors import Interrupted
+from jobs.queue.cooldown_expiry import CooldownJob
+from jobs.queue.reset import ResetJob
 from jobs.queue.tables.hosts import Host
 from jobs.result import Counts, Failure, Run, Throttled
 from jobs.run.database_health import DatabaseHealth
@@ -25,7 +27,7 @@ from jobs.run.job import Job
 from jobs.run.listener import Listener, Listeners
 from jobs.run.stop import Stop
 from scheduler import signals
-from scheduler.cli.connecting import Connected, connect
+from scheduler.cli.connecting import TO_JUDGE_URLS, TO_RELEASE_URLS, Connected, connect
 from scheduler.cli.options import (
     examples,
     host_option,
@@ -118,8 +120,14 @@ def run(session: Session, name: str, dry_run: bool, hosts: Sequence[Host], yes: 
     if is_command or not config.settings.has_database:
         connected = Connected(config, session.open(config), drift=[])
     else:
-        connected = connect(session, config, writes=not dry_run)
+        needs = TO_RELEASE_URLS if name in (ResetJob.name, CooldownJob.name) else TO_JUDGE_URLS
+        connected = connect(session, config, writes=not dry_run, needs=needs)
     assembly, job = connected.assembly, find_job(connected.jobs, name)
+    if job.is_command and not is_command:
+        raise SettingsError(
+            f"RECRAWL_CRONTAB: only the daemon has it, and recrawl's tables may not choose which command is started. "
+            f"To run {name}, set it here too, for example with --env-file."
+        )
     if hosts:
         job.preflight_for_host()
     # A person reads the summary, so a log line would say the result twice.

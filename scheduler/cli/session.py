@@ -26,12 +26,21 @@ from scheduler.observe import logs
 
 if TYPE_CHECKING:
     from config.loading import Config
+    from config.sources import Source
     from jobs.assembly import Assembly
     from scheduler.cli.terminal import Block
 
 log = structlog.get_logger()
 
 Json: TypeAlias = Mapping[str, object]
+
+
+ENV_FILE = "recrawl.env"
+
+
+def config_folder() -> Path:
+    """Where `recrawl init` writes by default."""
+    return Path(click.get_app_dir("recrawl"))
 
 
 class Session:
@@ -41,6 +50,7 @@ class Session:
         self.zone: tzinfo = UTC
         self.logs_json = False
         self.on_failure: Callable[[RecrawlError], Json] = lambda error: {"error": error_json(error)}
+        self.default_env_files = [config_folder() / ENV_FILE, Path("/etc/recrawl", ENV_FILE)]
         self._opened: list[Assembly] = []
 
     def load(
@@ -61,9 +71,9 @@ class Session:
         gc.freeze()  # Otherwise each collection would walk all that we have imported.
         return config
 
-    def load_with(self, variables: Mapping[str, str]) -> "Config":
-        """The settings again, with `variables` laid over them."""
-        return self._read({**os.environ, **variables}, self.env_file, needs_database=True)
+    def load_with(self, variables: Mapping[str, str] | None = None, *, daemon: "Source | None" = None) -> "Config":
+        """Read the settings again, with `variables` laid over them, and those of a `daemon` under them."""
+        return self._read({**os.environ, **(variables or {})}, self.env_file, True, daemon)
 
     def open(self, config: "Config") -> "Assembly":
         """It does not connect yet."""
@@ -125,11 +135,24 @@ class Session:
     def _json_time(self, value: date) -> str | None:
         return self.time(value) if isinstance(value, datetime) else value.isoformat()
 
-    def _read(self, environ: Mapping[str, str], env_file: Path | None, needs_database: bool | None) -> "Config":
+    def _read(
+        self,
+        environ: Mapping[str, str],
+        env_file: Path | None,
+        needs_database: bool | None,
+        daemon: "Source | None" = None,
+    ) -> "Config":
         from config.loading import load
         from jobs.catalog import BUILT_IN_NAMES
 
-        config = load(environ, env_file, needs_database=needs_database, reserved_names=BUILT_IN_NAMES)
+        config = load(
+            environ,
+            env_file,
+            needs_database=needs_database,
+            reserved_names=BUILT_IN_NAMES,
+            default_env_files=self.default_env_files,
+            daemon=daemon,
+        )
         settings = config.settings
         self.zone, self.logs_json = settings.timezone, settings.log_format == "json"
         logs.configure(settings.log_level, settings.log_format, settings.timezone)

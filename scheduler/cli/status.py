@@ -13,7 +13,7 @@ from jobs.queue.policy.rules import by_reason, held_text
 from jobs.run.job import Job
 from jobs.state.job_states import UNTIL_RESUMED
 from jobs.state.snapshot import JobState
-from scheduler.cli.connecting import Connected, connect_as_the_daemon
+from scheduler.cli.connecting import Connected, connect
 from scheduler.cli.options import (
     examples,
     reporting,
@@ -31,7 +31,7 @@ from scheduler.cli.times import Times, relative
 def status(session: Session, judge: bool) -> int:
     """Show the daemons, the queue and each job."""
     config = stateful(session.load()) if judge else session.load(needs_database=None)
-    connected, now = connect_as_the_daemon(session, config), utc_now()
+    connected, now = connect(session, config), utc_now()
     jobs = connected.jobs
     found = read_status(connected.assembly, jobs, now)
     session.show(_json(found, jobs, now), _text(found, jobs, connected, Times(session.zone, now)))

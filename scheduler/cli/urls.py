@@ -10,7 +10,7 @@ from config.wording import counted
 from jobs.admin import single_urls
 from jobs.errors import NotFound
 from jobs.queue.tables.hosts import Host
-from scheduler.cli.connecting import connect
+from scheduler.cli.connecting import TO_FIND_URLS, connect
 from scheduler.cli.options import (
     examples,
     host_option,
@@ -48,7 +48,7 @@ def revive(
     """
     if bool(named) + bool(hosts or since) + everything != 1:
         raise UsageError("Say which URLs to revive: URL..., or --host and/or --since, or --all.")
-    connected = connect(session, stateful(session.load()), writes=not dry_run)
+    connected = connect(session, stateful(session.load()), writes=not dry_run, needs=TO_FIND_URLS)
     start, scope = past_time(since, session.zone, utc_now()) if since else None, connected.queue.host_list(hosts)
     count = single_urls.revive(connected.assembly, named=named, hosts=scope, since=start, dry_run=dry_run)
     line = f"The attempts of {counted(count, 'URL')} {'would be' if dry_run else 'are'} forgotten."
@@ -64,7 +64,7 @@ def mark(session: Session, state: str, keys: tuple[str, ...], hosts: Sequence[Ho
     """Set rows to visited or skipped, as the crawler would."""
     if bool(keys) == bool(hosts) or (hosts and state != "skipped"):
         raise UsageError("Give either the keys of rows, or `skipped` with --host.")
-    connected = connect(session, session.load())
+    connected = connect(session, session.load(), writes=True, needs=TO_FIND_URLS)
     if hosts:
         rows = single_urls.take_back(connected.assembly.urls(), connected.queue.host_list(hosts))
         missing: Sequence[str] = []

@@ -49,6 +49,7 @@ class Registration:
             started_at=now - timedelta(seconds=time.monotonic() - self._started),
             seen_at=now,
             settings=self._job_list.config.public_settings(),
+            given=self._job_list.config.given_names,
             jobs=[job.name for job in self._job_list.jobs],
             failing_commands=failing_commands,
         )
