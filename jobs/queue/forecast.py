@@ -15,7 +15,7 @@ from jobs.queue.ledger.ledger import Ledger, Noted
 from jobs.queue.policy.limits import RetryLimits
 from jobs.queue.policy.records import UNKNOWN_HOST, HostState, Past, UpOrDown
 from jobs.queue.policy.rules import Reason, backoff_end, next_probe, next_slot
-from jobs.queue.reset import Request, choose_urls
+from jobs.queue.reset import Request, prepare_survey
 from jobs.queue.survey import JudgedPage
 from jobs.queue.tables.cooldown_time import FOR_EVER
 from jobs.queue.tables.hosts import Host
@@ -71,7 +71,7 @@ class Forecast:
             ledger = Ledger(self.urls, self.policy, store.for_reading(), to_ms(now), scope, scratch=store.scratch())
         noted = ledger.note_outcomes(holds.paused) if ledger else Noted()
         request = Request(now=now, hosts=scope, is_preview=True)
-        self.survey = choose_urls(self.queue, self.urls, request, holds, ledger, noted)
+        self.survey = prepare_survey(self.queue, self.urls, request, holds, ledger, noted)
         self._first_run = lru_cache(maxsize=32_768)(self._first_run_from)
 
     def judged_urls(self, page: JudgedPage) -> Iterator[JudgedUrl]:

@@ -101,7 +101,7 @@ def reset(ctx: RunContext, queue: CrawlQueue, urls: UrlTable, request: Request) 
     noted = ledger.note_outcomes(holds.paused) if ledger and not (cursor and cursor.is_finished) else Noted()
 
     # 2. Choose the URLs. The survey reads them only when it is asked for pages, which a plain reset never does.
-    survey = choose_urls(queue, urls, request, holds, ledger, noted)
+    survey = prepare_survey(queue, urls, request, holds, ledger, noted)
     by_the_rules = RetrySelection(survey, ctx.checkpoint)
 
     # 3. Sweep: change their rows in batches.
@@ -123,10 +123,10 @@ def reset(ctx: RunContext, queue: CrawlQueue, urls: UrlTable, request: Request) 
     return replace(result, outcomes_noted=noted.outcomes, stall=stall)
 
 
-def choose_urls(
+def prepare_survey(
     queue: CrawlQueue, urls: UrlTable, request: Request, holds: HostHolds, ledger: Ledger | None, noted: Noted
 ) -> Survey:
-    """Work out what each host may get. The survey then says of each skipped URL whether it is released."""
+    """Renew the caps, and work out what each host may get. The survey then says of each URL whether it is released."""
     used_of_caps: Counter[str] = Counter()
     if ledger and (request.is_resumed or request.is_requeue):
         used_of_caps = ledger.used_of_caps()

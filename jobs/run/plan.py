@@ -1,4 +1,4 @@
-"""When a job runs. Four rules decide it, from one snapshot and the time. docs/sql-jobs.md explains them.
+"""When a job runs. Four scheduling rules decide it, from one snapshot and the time. See docs/sql-jobs.md.
 
 They rest on two facts. Running a job on time is what cron did, and leaving out a job that only deletes keeps rows.
 """

@@ -4,6 +4,9 @@
 2. Spread over the day: `slot_period` and `next_slot`. A due URL is released at its slot.
 3. Success earns more: `earned_turns`. A turn releases a due URL before its slot.
 4. A probe: `next_probe`. A host that has earned no turn may get one as a test.
+
+Rules 2 to 4 are on or off together, and the code and the settings call them `probing`. Which URLs get a host's turns is
+decided by `Turns` in ../judge.py.
 """
 
 from collections.abc import Mapping
