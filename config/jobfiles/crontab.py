@@ -21,6 +21,7 @@ from config.textfile import read_text, split_lines
 from config.times import DURATION_PART, parse_zone
 
 DEFAULT_PATH = "/usr/bin:/bin"
+_MOST_JOBS = 1000
 _VARIABLE = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=[ \t]*(.*?)[ \t]*")
 _NAME_COMMENT = re.compile(r"#[ \t]*name:[ \t]*(.*?)[ \t]*")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -90,8 +91,12 @@ def parse_crontab(text: str, default_zone: tzinfo, path: Path, reserved_names: C
             warnings += [f"{where}: {warning}" for warning in reader.read(line, number)]
         except ValueError as error:
             problems.append(f"{where}: {error}")
+        if len(reader.commands) > _MOST_JOBS:
+            raise SettingsError(f"{where}: a crontab may have {_MOST_JOBS:,} jobs. Leave the others in cron.")
+        if len(problems) == MOST_PROBLEMS:
+            break
     if problems:
-        raise SettingsError("\n".join(problems[:MOST_PROBLEMS]))
+        raise SettingsError("\n".join(problems))
     commands = tuple(reader.commands.values())
     if not commands:
         warnings.append(f"RECRAWL_CRONTAB: {path} holds no job.")

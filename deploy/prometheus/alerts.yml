@@ -10,6 +10,38 @@ groups:
           recrawl_queue_info
           or on (job, instance) topk by (job, instance) (1, last_over_time(recrawl_queue_info[2d]))
 
+      # Each `:new` is the growth since the last total that was seen, however long ago. So it must stand before its
+      # `:total`. A total that falls, as after a restored dump, adds nothing.
+      - record: recrawl:rows:new
+        expr: |
+          clamp_min(
+            max by (queue, job, job_name) (recrawl_history_rows_affected_total * on (job, instance) group_left (queue) recrawl:queue)
+            - last_over_time(recrawl:rows:total[7d]), 0)
+      - record: recrawl:rows:total
+        expr: max by (queue, job, job_name) (recrawl_history_rows_affected_total * on (job, instance) group_left (queue) recrawl:queue)
+      - record: recrawl:rows:1h
+        expr: sum_over_time(recrawl:rows:new[1h])
+      - record: recrawl:rows:1d
+        expr: sum_over_time(recrawl:rows:new[1d])
+
+      - record: recrawl:runs:new
+        expr: |
+          clamp_min(
+            max by (queue, job, job_name, status) (recrawl_history_runs_total * on (job, instance) group_left (queue) recrawl:queue)
+            - last_over_time(recrawl:runs:total[7d]), 0)
+      - record: recrawl:runs:total
+        expr: max by (queue, job, job_name, status) (recrawl_history_runs_total * on (job, instance) group_left (queue) recrawl:queue)
+      - record: recrawl:runs:1h
+        expr: sum_over_time(recrawl:runs:new[1h])
+      - record: recrawl:runs:1d
+        expr: sum_over_time(recrawl:runs:new[1d])
+
+      - record: recrawl:seconds_since_success
+        expr: time() - max by (queue, job, job_name) (recrawl_job_last_success_timestamp_seconds * on (job, instance) group_left (queue) recrawl:queue)
+
+      - record: recrawl:backlog
+        expr: max by (queue, job) (recrawl_urls{state="skipped"} * on (job, instance) group_left (queue) recrawl:queue)
+
       - alert: RecrawlRunOverdue
         expr: max by (queue, job, job_name) (recrawl_job_overdue_seconds * on (job, instance) group_left (queue) recrawl:queue) > 3600
         for: 5m
@@ -103,6 +135,18 @@ groups:
           summary: "Queue {{ $labels.queue }}: the crawler has touched no released URL for RECRAWL_RETRY_STALLED_AFTER."
           action: Check that the crawler is running, and that it fetches rows which were put back to pending.
           runbook_url: docs/troubleshooting.md#pending-urls-are-not-fetched
+
+      - alert: RecrawlBacklogJumped
+        # A backlog grows from one reset to the next, so it is compared with its peak, once a whole day is known.
+        expr: |
+          recrawl:backlog > 2 * max_over_time(recrawl:backlog[2d] offset 6h) + 1000
+          and last_over_time(recrawl:backlog[1d] offset 1d)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Queue {{ $labels.queue }}: the skipped URLs are over twice their peak of the last two days."
+          action: Read `recrawl hosts`, to see whether it is one site or all of them.
+          runbook_url: docs/troubleshooting.md#the-backlog-has-jumped
 
       - alert: RecrawlManyUrlsParked
         expr: |

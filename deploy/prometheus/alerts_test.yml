@@ -208,3 +208,43 @@ tests:
       - expr: count by (job) (ALERTS{alertname="RecrawlMostUrlsCooling", alertstate="firing"})
         eval_time: 49h
         exp_samples: [{labels: '{job="long"}', value: 1}]
+
+  - name: a catch-up after three days of downtime counts once, also with two replicas
+    interval: 5m
+    input_series:
+      - {series: 'recrawl_queue_info{job="q", instance="a", queue="q"}', values: 1x12 stale _x863 1x400}
+      - {series: 'recrawl_queue_info{job="q", instance="b", queue="q"}', values: 1x12 stale _x863 1x400}
+      - {series: 'recrawl_history_rows_affected_total{job="q", instance="a", job_name="reset"}', values: 500x12 stale _x863 600x400}
+      - {series: 'recrawl_history_rows_affected_total{job="q", instance="b", job_name="reset"}', values: 500x12 stale _x863 500 600x399}
+      - {series: 'recrawl_history_runs_total{job="q", instance="a", job_name="reset", status="success"}', values: 5x12 stale _x863 6x400}
+    promql_expr_test:
+      - {expr: 'sum(recrawl:rows:1d)', eval_time: 1h, exp_samples: [{labels: '{}', value: 0}]}
+      - {expr: 'sum(recrawl:rows:1h)', eval_time: 3d1h30m, exp_samples: [{labels: '{}', value: 100}]}
+      - {expr: 'sum(recrawl:rows:1d)', eval_time: 3d12h, exp_samples: [{labels: '{}', value: 100}]}
+      - {expr: 'sum(recrawl:runs:1h)', eval_time: 3d1h30m, exp_samples: [{labels: '{}', value: 1}]}
+      - {expr: 'sum(recrawl:runs:1d)', eval_time: 3d12h, exp_samples: [{labels: '{}', value: 1}]}
+      - {expr: 'sum(recrawl:rows:1d)', eval_time: 4d3h, exp_samples: [{labels: '{}', value: 0}]}
+
+  - name: a restored dump releases nothing, and what follows it counts
+    interval: 5m
+    input_series:
+      - {series: 'recrawl_queue_info{job="q", queue="q"}', values: 1x60}
+      - {series: 'recrawl_history_rows_affected_total{job="q", job_name="reset"}', values: 600x12 500x23 530x23}
+      - {series: 'recrawl_job_last_success_timestamp_seconds{job="q", job_name="reset"}', values: 600x60}
+    promql_expr_test:
+      - {expr: 'sum(recrawl:rows:1d)', eval_time: 2h, exp_samples: [{labels: '{}', value: 0}]}
+      - {expr: 'sum(recrawl:rows:1d)', eval_time: 4h, exp_samples: [{labels: '{}', value: 30}]}
+      - {expr: 'sum(recrawl:seconds_since_success)', eval_time: 1h, exp_samples: [{labels: '{}', value: 3000}]}
+
+  - name: a jump of the backlog alerts, also after downtime, but its daily growth and a first day do not
+    interval: 5m
+    input_series:
+      - {series: 'recrawl_queue_info{job="jump", queue="jump"}', values: 1x700}
+      - {series: 'recrawl_urls{job="jump", state="skipped"}', values: 11000x500 stale _x75 51000x100}
+      - {series: 'recrawl_queue_info{job="daily", queue="daily"}', values: 1x700}
+      - {series: 'recrawl_urls{job="daily", state="skipped"}', values: 0+200x287 0+200x287 0+200x100}
+    promql_expr_test:
+      - {expr: 'count_over_time(ALERTS{alertname="RecrawlBacklogJumped"}[2d])', eval_time: 2d, exp_samples: []}
+      - expr: count by (queue) (ALERTS{alertname="RecrawlBacklogJumped", alertstate="firing"})
+        eval_time: 2d1h
+        exp_samples: [{labels: '{queue="jump"}', value: 1}]

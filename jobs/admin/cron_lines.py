@@ -140,6 +140,13 @@ def is_like_the_reset(command: Command, settings: UrlTableSettings) -> bool:
     )
 
 
+def deletes_urls(command: Command, settings: UrlTableSettings) -> bool:
+    """Whether the line's own text has a DELETE on the URL table."""
+    bare = re.sub(r"""[`'"\\]""", "", f"{command.script}\n{command.stdin}")
+    table = re.escape(split_name(settings.urls_table, None)[1])
+    return bool(re.search(rf"(?i)\bdelete\s+(\w+\s+)*?from\s+(only\s+)?(\w+\.)?{table}\b", bare))
+
+
 def _simple_commands(command: Command) -> list[list[str]]:
     """The words of each command, without the variables before it, substitutions and redirections."""
     script = re.sub(r"(?<==)\"?(`[^`]*`|\$\([^)]*\))\"?|\d?>&\d", " ", command.script)

@@ -37,7 +37,7 @@ class HostStory:
 def host_story(forecast: Forecast, name: str) -> HostStory:
     pages = (page.only([each == name for each in page.rows.names]) for page in forecast.survey.all_pages())
     backlog = Backlog(pages, details_by=forecast.policy)
-    backlog.include([name])
+    backlog.include([(name, 0, 0, 0)])
     [row] = forecast.host_rows(backlog.hosts("skipped", None))
     days, outages = _past(forecast, name) if forecast.survey.ledger else ([], [])
     errors = backlog.errors.most_common(_ERRORS_SHOWN) if forecast.queue.settings.has_errors else []

@@ -11,8 +11,9 @@ from config.errors import RecrawlError
 from jobs.admin.drift import can_see_daemons
 from jobs.assembly import Assembly
 from jobs.errors import Denied, MappingError
-from jobs.queue.ledger.hosts import count_down
+from jobs.queue.ledger.hosts import count_down, read_paused_hosts
 from jobs.queue.reset import ResetJob
+from jobs.queue.tables.hosts import Host
 from jobs.queue.tables.urls import UrlTable
 from jobs.result import Counts, Outcomes, Run
 from jobs.run.health import JobHealth, health_of_jobs
@@ -35,9 +36,11 @@ class UrlCounts:
     skipped_filtered_out: int  # no reset releases these
 
     def __str__(self) -> str:
-        text = ", ".join(f"{count} {state}" for state, count in self.by_state.items())
+        text = ", ".join(f"{count:,} {state}" for state, count in self.by_state.items())
         if self.filtered_out:
-            text += f"; {self.filtered_out} filtered out by RECRAWL_URLS_WHERE ({self.skipped_filtered_out} skipped)"
+            text += (
+                f"; {self.filtered_out:,} filtered out by RECRAWL_URLS_WHERE ({self.skipped_filtered_out:,} skipped)"
+            )
         return text
 
 
@@ -71,6 +74,7 @@ class Status:
     reset_with_outcomes: Run | None = None
     cooldowns_active: int | None = None
     hosts_down: int | None = None
+    paused_hosts: Mapping[Host, datetime] = field(default_factory=dict)  # with the ends of their pauses
     errors: list[RecrawlError] = field(default_factory=list)  # why the crawler's tables could not be read
 
     @property
@@ -121,6 +125,7 @@ def _from_our_tables(assembly: Assembly, jobs: Sequence[Job], now: datetime) -> 
         held=last_complete.counts if last_complete else None,
         reset_with_outcomes=_with_outcomes(past_resets),
         hosts_down=hosts_down,
+        paused_hosts={Host(*entry): end for entry, end in read_paused_hosts(state, now, subdomains=False).ends.items()},
     )
 
 

@@ -102,6 +102,8 @@ class KeyIndex:
         return self.of([_parse(part, kind) for part, kind in zip(parts, self.types, strict=True)])
 
     def show(self, key: Key) -> str:
+        if self.is_integer:
+            return str(key)
         return ",".join(value.hex() if isinstance(value, bytes) else str(value) for value in self._values(key))
 
 

@@ -1,25 +1,32 @@
 """The skipped URLs, counted in one pass. A dry run, `hosts`, `explain HOST` and the report all count here."""
 
+import json
 import re
-import sqlite3
-import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import compress
 from typing import Literal, NamedTuple
 
+from jobs.queue.ledger.bulk import temporary_database
 from jobs.queue.policy.limits import Policy
 from jobs.queue.survey import JudgedPage
 
-_HOSTS_IN_MEMORY, _SORTING_MEMORY_KB = 50_000, 16_000
+_HOSTS_IN_MEMORY = 50_000
 _LONGEST_KIND = 80  # characters
 _MOST_KINDS = 1000
 _OTHER_KINDS = "(others)"
 # What differs between two errors of one kind: a URL, a host or an address, and any number but an HTTP status.
 _PARTICULARS = re.compile(r"\w+://\S+|\b[a-z0-9-]+(?:\.[a-z0-9-]+)+\b(?::\d+)?|\b0x\w+|\d{4,}")
+_CREATE = """
+    CREATE TABLE hosts (name TEXT PRIMARY KEY, skipped DEFAULT 0, held DEFAULT 0, error,
+      finished DEFAULT 0, failed_again DEFAULT 0, pending DEFAULT 0) WITHOUT ROWID"""
 _ADD = """
-    INSERT INTO hosts VALUES (?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET
-    skipped = skipped + excluded.skipped, held = held + excluded.held, error = COALESCE(excluded.error, error)"""
+    INSERT INTO hosts (name, skipped, held, error) VALUES (?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET
+    skipped = skipped + excluded.skipped, held = held + excluded.held, error = excluded.error"""
+_INCLUDE = """
+    INSERT INTO hosts (name, finished, failed_again, pending) VALUES (?, ?, ?, ?) ON CONFLICT (name) DO UPDATE SET
+    finished = excluded.finished, failed_again = excluded.failed_again, pending = excluded.pending"""
+Count = Literal["skipped", "held", "finished", "failed_again", "pending"]
 
 
 class HostCounts(NamedTuple):
@@ -30,7 +37,7 @@ class HostCounts(NamedTuple):
 
 
 class Backlog:
-    """SQLite adds up and sorts the hosts. A database with no name moves to a temporary file as it grows."""
+    """A temporary SQLite database adds up and sorts the hosts, so that the memory stays bounded."""
 
     def __init__(self, pages: Iterable[JudgedPage], *, details_by: Policy | None = None) -> None:
         """With `details_by`, it also counts the kinds of error, and finds which of that policy's rules apply."""
@@ -38,10 +45,8 @@ class Backlog:
         self.held: Counter[str] = Counter()  # by reason
         self.errors: Counter[str] = Counter()  # by kind
         self.rules: set[int] = set()  # their lines
-        self._hosts = sqlite3.connect("")
-        weakref.finalize(self, self._hosts.close)
-        self._hosts.execute(f"PRAGMA cache_size = -{_SORTING_MEMORY_KB}")
-        self._hosts.execute("CREATE TABLE hosts (name TEXT PRIMARY KEY, skipped, held, error) WITHOUT ROWID")
+        self._hosts = temporary_database(self)
+        self._hosts.execute(_CREATE)
 
         skipped, held, errors = Counter[str](), Counter[str](), dict[str, str]()  # by host, until they are stored
         for page in pages:
@@ -58,13 +63,17 @@ class Backlog:
                 self.rules.update(*(each.rules for each in set(details_by.limits_for_each(rows.names, rows.errors))))
         self._store(skipped, held, errors)
 
-    def include(self, names: Iterable[str]) -> None:
-        """List these hosts too, even if they have no skipped URL."""
-        self._hosts.executemany(_ADD, ((name, 0, 0, None) for name in names))
+    def include(self, outcomes: Iterable[tuple[str, int, int, int]]) -> None:
+        """List these hosts even if they have no skipped URL. Each has its finished, failed and pending releases."""
+        self._hosts.executemany(_INCLUDE, outcomes)
 
-    def hosts(self, most_of: Literal["skipped", "held", "skipped - held"], limit: int | None) -> Iterator[HostCounts]:
-        query = f"SELECT * FROM hosts WHERE name != '' ORDER BY {most_of} DESC, name LIMIT ?"
-        return map(HostCounts._make, self._hosts.execute(query, [-1 if limit is None else limit]))
+    def hosts(self, most_of: Count | Literal["skipped - held"], limit: int | None) -> Iterator[HostCounts]:
+        query = f"SELECT name, skipped, held, error FROM hosts WHERE name != '' ORDER BY {most_of} DESC, name LIMIT ?"
+        yield from map(HostCounts._make, self._hosts.execute(query, [-1 if limit is None else limit]))
+
+    def skipped_of(self, names: Collection[str]) -> dict[str, int]:
+        query = "SELECT name, skipped FROM hosts WHERE name IN (SELECT value FROM json_each(?))"
+        return dict(self._hosts.execute(query, [json.dumps(list(names))]))
 
     def _store(self, skipped: Counter[str], held: Counter[str], errors: dict[str, str]) -> None:
         self._hosts.executemany(_ADD, ((name, skipped[name], held[name], errors[name]) for name in sorted(skipped)))

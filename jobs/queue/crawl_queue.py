@@ -8,7 +8,7 @@ from datetime import datetime
 from config.errors import SettingsError
 from config.retry_rules import Rules
 from config.settings import Settings
-from config.times import EPOCH, utc_now
+from config.times import EPOCH, to_ms, utc_now
 from jobs.db.catalogue import Catalogue, read_catalogue
 from jobs.db.database import Database
 from jobs.db.footprint import Footprint, Tracer
@@ -19,6 +19,7 @@ from jobs.queue.policy.limits import Policy
 from jobs.queue.tables.cooldowns import CooldownTable
 from jobs.queue.tables.hosts import Host, HostList
 from jobs.queue.tables.urls import UrlTable
+from jobs.state.job_states import read_pause
 from jobs.state.runs import last_complete_run
 from jobs.state.snapshot import RESET
 from jobs.state.store import StateStore
@@ -94,6 +95,13 @@ class CrawlQueue:
             read_cooling=lambda: cooldowns.active(clock()) if cooldowns else nobody,
             read_paused=lambda: read_paused_hosts(state, clock(), subdomains=subdomains) if state else nobody,
         )
+
+    def reset_paused_until(self) -> int:
+        """The end of the reset's pause in milliseconds, or 0."""
+        if (state := self._state_if_readable()) is None:
+            return 0
+        with state.database.connect() as conn:
+            return to_ms(read_pause(state, conn, RESET) or EPOCH)
 
     def held_urls_in(self, footprint: Footprint) -> Change | None:
         """Give the skipped URLs, if `footprint` has their table and some can be held, or were at the last reset."""

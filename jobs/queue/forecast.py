@@ -1,20 +1,20 @@
 """What a reset would do with skipped URLs if it ran now, and when it can release those that it would hold."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta
-from functools import lru_cache
+from datetime import datetime
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 from config.times import EPOCH, from_ms, to_ms
 from jobs.db.key import Key
-from jobs.queue.backlog import HostCounts
+from jobs.queue.backlog import Backlog, HostCounts
 from jobs.queue.crawl_queue import CrawlQueue
 from jobs.queue.ledger.ledger import Ledger, Noted
 from jobs.queue.policy.limits import RetryLimits
 from jobs.queue.policy.records import UNKNOWN_HOST, HostState, Past, UpOrDown
-from jobs.queue.policy.rules import Reason, backoff_end, next_probe, next_slot
+from jobs.queue.policy.rules import Allowance, Reason, backoff_end, next_probe, next_slot, slot_period
+from jobs.queue.release_times import NEVER, RunTimes, run_of_its_slot
 from jobs.queue.reset import Request, prepare_survey
 from jobs.queue.survey import JudgedPage
 from jobs.queue.tables.cooldown_time import FOR_EVER
@@ -27,19 +27,24 @@ class JudgedUrl(NamedTuple):
     """A skipped URL, as the rules see it."""
 
     key: Key
-    host: Host | None
+    name: str  # of its host, or empty
+    port: int | None
     crc: int
     error: str
     past: Past
     reason: Reason | None  # None if a reset would release it now
 
-    @property
-    def name(self) -> str:
-        return self.host.name if self.host else ""
+
+class HostOutlook(NamedTuple):
+    """What the release times of a host's URLs depend on."""
+
+    state: HostState
+    if_it_fails: HostState  # with the earliest time from which it may count as silent
+    allowance: Allowance | None
+    urls: int  # skipped or released, which may compete under its cap
 
 
-@dataclass(frozen=True, kw_only=True)
-class HostRow:
+class HostRow(NamedTuple):
     """All that is shown of a host. The names of the fields are the keys in the JSON of `recrawl hosts`."""
 
     host: str
@@ -53,6 +58,7 @@ class HostRow:
     silent_since: datetime | None
     error: str | None  # of its last skipped row
     rules: tuple[int, ...]  # the lines of those that apply to that row
+    paused: bool
 
 
 class Forecast:
@@ -69,16 +75,21 @@ class Forecast:
         if queue.settings.tracks_retries:
             store = queue.store
             ledger = Ledger(self.urls, self.policy, store.for_reading(), to_ms(now), scope, scratch=store.scratch())
-        noted = ledger.note_outcomes(holds.paused) if ledger else Noted()
+        noted = ledger.note_outcomes() if ledger else Noted()
         request = Request(now=now, hosts=scope, is_preview=True)
         self.survey = prepare_survey(self.queue, self.urls, request, holds, ledger, noted)
-        self._first_run = lru_cache(maxsize=32_768)(self._first_run_from)
+        self._resets = RunTimes(queue.settings.reset_schedule, max(to_ms(now), queue.reset_paused_until()))
+        self._requeues = RunTimes(queue.settings.cooldown_schedule, to_ms(now))
+        self._now = to_ms(now)
+
+    def all_pages(self) -> Iterator[JudgedPage]:
+        """Judge every skipped URL. Under a cap they are counted first, because `outlooks` needs that."""
+        if self.policy.has_caps:
+            _ = self.backlog
+        return self.survey.all_pages()
 
     def judged_urls(self, page: JudgedPage) -> Iterator[JudgedUrl]:
-        rows = page.rows
-        return map(
-            JudgedUrl, rows.keys, rows.hosts, rows.url_crcs, rows.errors, self.survey.pasts_of(rows), page.reasons
-        )
+        return map(JudgedUrl, *page.rows, self.survey.pasts_of(page.rows), page.reasons)
 
     def host_states(self, names: Collection[str]) -> dict[str, HostState]:
         ledger = self.survey.ledger
@@ -88,6 +99,7 @@ class Forecast:
         """Add to each host's counts what the ledger knows of it."""
         while some := list(islice(counts, _HOSTS_PER_READ)):
             states = self.host_states({host.name for host in some})
+            paused = self.survey.holds.paused.covered_names(states)
             for name, skipped, held, error in some:
                 yield HostRow(
                     host=name,
@@ -101,30 +113,74 @@ class Forecast:
                     silent_since=silent_since(states[name]),
                     error=error or None,
                     rules=self.policy.limits_for(name, error or "").rules,
+                    paused=name in paused,
                 )
 
     def limits(self, url: JudgedUrl) -> RetryLimits:
         return self.policy.limits_for(url.name, url.error)
 
+    def outlooks(self, names: Collection[str]) -> dict[str, HostOutlook]:
+        noted, skipped = self.survey.noted, self.backlog.skipped_of(names) if self.policy.has_caps else {}
+        outlooks = {}
+        for name, state in self.host_states(names).items():
+            state = state.trusted(self._now)
+            first_failure = state.silent_since or (noted.oldest_pending if name in noted.pending else self._now)
+            outlooks[name] = HostOutlook(
+                state=state,
+                if_it_fails=HostState(silent_since=first_failure),
+                allowance=self.survey.judge.allowance_of(name),
+                urls=skipped.get(name, 0) + noted.pending[name],
+            )
+        return outlooks
+
+    @cached_property
+    def backlog(self) -> Backlog:
+        return Backlog(self.survey.all_pages())
+
+    def may_compete(self, url: JudgedUrl) -> bool:
+        """Whether the URL's fate or its release time can depend on its host's other URLs."""
+        allowance = self.survey.judge.allowance_of(url.name)
+        return self.policy.has_caps or (url.reason == "probing" and allowance is not None and allowance.turns > 0)
+
     def until(self, url: JudgedUrl) -> datetime | None:
         """When the URL's hold ends at the latest, if that is a matter of time."""
         if url.reason == "probing":
             return self.next_slot_at(url)
-        if url.reason not in ("paused", "cooldown", "backoff"):
-            return None
-        holds = self.survey.holds
-        ends = [hosts.end_for(url.host) for hosts in (holds.paused, holds.cooling) if hosts and url.host]
-        return max([from_ms(backoff_end(url.crc, url.past, self.limits(url))), *filter(None, ends)])
+        return from_ms(max(self._ends_of_holds(url))) if url.reason in ("paused", "cooldown", "backoff") else None
 
-    def next_release_at(self, url: JudgedUrl) -> datetime | None:
-        until = self.until(url) if url.reason else self.now
-        if until is None or until >= FOR_EVER:
-            return None
-        is_requeued = url.reason == "cooldown" and url.host and until == self.survey.holds.cooling.end_for(url.host)
-        if url.reason != "cooldown" and self.queue.settings.reset_schedule.fields:
-            # Such a schedule has only whole minutes, and there are few enough of those to remember.
-            until += -(until - EPOCH) % timedelta(minutes=1)
-        return self._first_run(until, bool(is_requeued) and self.queue.settings.cooldown_requeue)
+    def next_release_at(self, url: JudgedUrl, host: HostOutlook) -> datetime | None:
+        """Find the run that releases the URL at the latest, if nothing changes. None if no run will."""
+        run = NEVER if url.reason in ("rule", "parked") else self._latest_run(url, host)
+        return from_ms(run) if run < NEVER else None
+
+    def _latest_run(self, url: JudgedUrl, host: HostOutlook) -> int:
+        resets, allowance, cap = self._resets, host.allowance, self.limits(url).max_per_host
+        next_reset = resets.first_from(self._now)
+        # Under a cap, the URL that has waited longest goes first. So each of the others can go ahead of it only once.
+        delay = max(0, host.urls - 1) // cap if cap and url.name else 0
+        if url.reason is None and not url.past.failures:  # A URL that becomes due meanwhile would rank after it.
+            keeps_its_period = allowance and slot_period(host.if_it_fails, next_reset) == allowance.period
+            if allowance is None or (keeps_its_period and not delay):
+                return next_reset
+
+        wait_end, pause_end, cooldown_end = self._ends_of_holds(url)
+        free_at = max(wait_end, pause_end, cooldown_end)
+        if allowance is None:
+            is_requeued = self.queue.settings.cooldown_requeue and not cap and free_at == cooldown_end > self._now
+            requeue = self._requeues.first_from(free_at) if is_requeued else NEVER
+            return min(requeue, resets.later(resets.first_from(free_at), delay))
+        # A slot that falls in a cooldown is made up, but not one that falls in a backoff or in a pause.
+        due_at = max(wait_end, pause_end)
+        after = due_at if due_at > self._now else allowance.slots_since
+        return run_of_its_slot(resets, url.crc, host.if_it_fails, after=after, not_before=free_at, delay=delay)
+
+    def _ends_of_holds(self, url: JudgedUrl) -> tuple[int, int, int]:
+        """When its backoff, its host's pause and its host's cooldown end. Each is 0 if there is none."""
+        backoff = backoff_end(url.crc, url.past, self.limits(url))
+        if url.reason not in ("paused", "cooldown"):
+            return backoff, 0, 0
+        host, holds = Host(url.name, url.port), self.survey.holds
+        return backoff, to_ms(holds.paused.end_for(host) or EPOCH), to_ms(holds.cooling.end_for(host) or EPOCH)
 
     def next_slot_at(self, url: JudgedUrl) -> datetime | None:
         """The URL's next slot in which it is due, as long as its host stays as it is."""
@@ -138,12 +194,8 @@ class Forecast:
         """The first reset that may probe a silent host."""
         if not (self.policy.probing and (moment := next_probe(self.policy.probing, state))):
             return None
-        return self._first_run(max(self.now, from_ms(moment)), False)
-
-    def _first_run_from(self, moment: datetime, is_requeue: bool) -> datetime | None:
-        settings = self.queue.settings
-        schedule = settings.cooldown_schedule if is_requeue else settings.reset_schedule
-        return schedule.next_after(moment - timedelta(milliseconds=1))
+        run = self._resets.first_from(moment)
+        return from_ms(run) if run < NEVER else None
 
 
 def silent_since(state: HostState) -> datetime | None:

@@ -1,13 +1,13 @@
 """Applies the rules to pages of skipped URLs. A run, the listings and the simulation all come here."""
 
 import sqlite3
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import compress, repeat
 from typing import NamedTuple
 
+from jobs.queue.ledger.bulk import temporary_database
 from jobs.queue.ledger.hosts import cap_group
 from jobs.queue.policy.limits import Policy, RetryLimits
 from jobs.queue.policy.records import UNKNOWN_HOST, HostState, Past
@@ -42,16 +42,10 @@ _RANK = """
 
 
 class Turns:
-    """Finds which of a host's due URLs get its turns, and fit under its cap. Enter all contenders first.
-
-    SQLite ranks them. A database with no name moves to a temporary file if it outgrows its cache, so the memory stays
-    bounded however many hosts there are.
-    """
+    """Finds which of a host's due URLs get its turns, and fit under its cap. Enter all contenders first."""
 
     def __init__(self) -> None:
-        self._database = sqlite3.connect("", check_same_thread=False)
-        weakref.finalize(self, self._database.close)
-        self._database.execute("PRAGMA cache_size = -8000")
+        self._database = temporary_database(self)
         self._database.execute(f"CREATE TABLE contenders ({', '.join(Contender._fields)})")
 
     def enter(self, contenders: Sequence[Contender]) -> None:
@@ -79,8 +73,10 @@ class Judge:
     Only after that is a URL's fate known, because a host's URLs compete for its turns and for the room under its cap.
     """
 
-    def __init__(self, policy: Policy, now: int, used_of_caps: Counter[str] | None = None) -> None:
-        self.policy, self.now = policy, now
+    def __init__(
+        self, policy: Policy, now: int, used_of_caps: Counter[str] | None = None, *, ignores_backoff: bool = False
+    ) -> None:
+        self.policy, self.now, self._ignores_backoff = policy, now, ignores_backoff
         self.had_missed_slots: set[str] = set()  # the hosts that had some before this run
         self._used_of_caps, self._turns = used_of_caps or Counter(), Turns()
         self._allowances: dict[str, Allowance | None] = {"": None}  # No host rule holds a URL without a host.
@@ -124,14 +120,24 @@ class Judge:
         """None if hosts are not probed."""
         return self._allowances.get(name, self._usual_allowance)
 
-    def reasons(self, page: UrlPage, pasts: list[Past], *, cooling: HostList, paused: HostList) -> list[Reason | None]:
-        """Say why each URL is held, if it is. For one that competes, that is the reason if it loses."""
-        allowances = list(map(self._allowances.get, page.names, repeat(self._usual_allowance)))
+    def own_reasons(self, page: UrlPage, pasts: list[Past], cooling: HostList, paused: HostList) -> list[Reason | None]:
+        """Say why each URL is held, if it is, by all that does not depend on other URLs."""
+        allowances = map(self._allowances.get, page.names, repeat(self._usual_allowance))
         limits = self.policy.limits_for_each(page.names, page.errors)
         reasons = list(map(why_held, page.url_crcs, pasts, limits, allowances, repeat(self.now)))
+        if self._ignores_backoff:
+            reasons = [None if reason == "backoff" else reason for reason in reasons]
         self._hold(page, reasons, paused, "paused")
         self._hold(page, reasons, cooling, "cooldown")
+        return reasons
 
+    def reasons(self, page: UrlPage, pasts: list[Past], *, cooling: HostList, paused: HostList) -> list[Reason | None]:
+        """Say the same, and enter the URLs that compete. Such a URL's reason stands if it loses."""
+        reasons = self.own_reasons(page, pasts, cooling, paused)
+        if not self.policy.has_turns:
+            return reasons
+        allowances = map(self._allowances.get, page.names, repeat(self._usual_allowance))
+        limits = self.policy.limits_for_each(page.names, page.errors)
         contenders = []
         for place, (name, reason, granted) in enumerate(zip(page.names, reasons, allowances, strict=True)):
             needs_a_turn = reason == "probing" and granted is not None and granted.turns > 0

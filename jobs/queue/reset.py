@@ -43,16 +43,20 @@ class Request:
     hosts: HostList | None = None  # None for every host
     is_requeue: bool = False  # The cooldown job asks, because these hosts' cooldowns have ended.
     is_resumed: bool = False  # An earlier try has committed some batches.
+    is_forced: bool = False  # by `run reset --force`, which ignores backoff and slots
     is_preview: bool = False  # A listing asks, and `hosts` only says whose URLs it shows.
 
     @property
-    def skips_slots(self) -> bool:
-        """Whether due URLs go at once. With `run reset --host`, the operator says that those hosts answer."""
+    def ends_silence(self) -> bool:
+        """With `run reset --host`, the operator says that those hosts answer. Their due URLs then go at once."""
         return self.hosts is not None and not (self.is_requeue or self.is_preview)
 
     @classmethod
-    def of(cls, ctx: RunContext, hosts: HostList | None, *, is_requeue: bool = False) -> "Request":
-        return cls(now=ctx.as_of, hosts=hosts, is_requeue=is_requeue, is_resumed=ctx.checkpoint.position != START)
+    def of(
+        cls, ctx: RunContext, hosts: HostList | None, *, is_requeue: bool = False, is_forced: bool = False
+    ) -> "Request":
+        is_resumed = ctx.checkpoint.position != START
+        return cls(now=ctx.as_of, hosts=hosts, is_requeue=is_requeue, is_resumed=is_resumed, is_forced=is_forced)
 
 
 class ResetJob(Job):
@@ -60,14 +64,14 @@ class ResetJob(Job):
     is_built_in = True
     has_own_lease = False
 
-    def __init__(self, queue: CrawlQueue) -> None:
-        self._queue = queue
+    def __init__(self, queue: CrawlQueue, *, is_forced: bool = False) -> None:
+        self._queue, self._is_forced = queue, is_forced
         self.schedule, self.is_in_use = queue.settings.reset_schedule, queue.settings.has_queue_jobs
 
     def run(self, ctx: RunContext) -> TryResult:
         names = ctx.checkpoint.run.only_host
         hosts = self._queue.host_list(map(host_of_entry, names.split())) if names else None
-        return reset(ctx, self._queue, self._queue.open_urls(), Request.of(ctx, hosts))
+        return reset(ctx, self._queue, self._queue.open_urls(), Request.of(ctx, hosts, is_forced=self._is_forced))
 
     def footprint(self) -> Footprint:
         return self._queue.reset_footprint()
@@ -98,7 +102,7 @@ def reset(ctx: RunContext, queue: CrawlQueue, urls: UrlTable, request: Request) 
 
     # 1. Note what became of earlier releases. A run that has only locked rows left has done so already.
     cursor = ctx.checkpoint.position.cursor
-    noted = ledger.note_outcomes(holds.paused) if ledger and not (cursor and cursor.is_finished) else Noted()
+    noted = ledger.note_outcomes() if ledger and not (cursor and cursor.is_finished) else Noted()
 
     # 2. Choose the URLs. The survey reads them only when it is asked for pages, which a plain reset never does.
     survey = prepare_survey(queue, urls, request, holds, ledger, noted)
@@ -132,10 +136,10 @@ def prepare_survey(
         used_of_caps = ledger.used_of_caps()
     elif ledger:
         ledger.renew_caps()
-    judge = Judge(queue.policy, to_ms(request.now), used_of_caps)
-    if ledger and request.skips_slots:
+    judge = Judge(queue.policy, to_ms(request.now), used_of_caps, ignores_backoff=request.is_forced)
+    if ledger and request.ends_silence:
         ledger.end_silence()
-    elif ledger and queue.policy.probing:
+    elif ledger and queue.policy.probing and not request.is_forced:
         judge.begin_probing(
             ledger.known_hosts(),
             noted.earned_turns,
@@ -163,7 +167,7 @@ def _store(ctx: RunContext, request: Request, ledger: Ledger, survey: Survey, re
         ledger.pass_over([keys[0] for keys in lists if len(keys) == 1])
     if request.is_resumed:  # This try has not seen every URL, so the next reset serves the same slots again.
         return
-    if judge.policy.probing:
+    if judge.policy.probing and not request.is_forced:
         served = judge.had_missed_slots
         served = served if request.hosts is None else request.hosts.covered_names(served)
         ledger.note_slots(judge.missed_slots(), served)
@@ -220,7 +224,7 @@ def release_summary(run: Run) -> list[str]:
     if held := held_text(counts.held):
         sentences.append(f"Held: {held}.")
     if noted.finished or noted.failed_again:
-        sentences.append(f"Of earlier releases, {noted.finished} finished and {noted.failed_again} failed again.")
+        sentences.append(f"Of earlier releases, {noted.finished:,} finished and {noted.failed_again:,} failed again.")
     if counts.urls_unparsed:
         sentences.append(f"No host rule holds {counted(counts.urls_unparsed, 'URL')} with no readable host.")
     return sentences

@@ -43,16 +43,18 @@ class _Spool:
     """Keeps pages in a temporary file."""
 
     def __init__(self) -> None:
-        self._file, self._count = tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY), 0  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY)  # noqa: SIM115
+        self._starts: list[int] = []
         weakref.finalize(self, self._file.close)
 
     def add(self, page: JudgedPage) -> None:
+        self._starts.append(self._file.tell())
         pickle.dump(page, self._file)
-        self._count += 1
 
     def __iter__(self) -> Iterator[JudgedPage]:
-        self._file.seek(0)
-        return (pickle.load(self._file) for _ in range(self._count))
+        for start in self._starts:
+            self._file.seek(start)
+            yield pickle.load(self._file)
 
 
 class Survey:
@@ -92,6 +94,11 @@ class Survey:
 
     def all_pages(self) -> Iterator[JudgedPage]:
         return self.pages(None, self.urls.last_key())
+
+    def judged_alone(self, rows: UrlPage) -> JudgedPage:
+        """Judge some rows as if none of them could win a turn."""
+        holds = self.holds
+        return JudgedPage(rows, self.judge.own_reasons(rows, self.pasts_of(rows), holds.cooling, holds.paused))
 
     def pasts_of(self, rows: UrlPage) -> list[Past]:
         return self.ledger.failed_urls.pasts_of(rows) if self.ledger else [NO_PAST] * len(rows.keys)

@@ -41,7 +41,7 @@ def make_report(queue: CrawlQueue, days: range, now: datetime) -> Report:
     totals = Totals(state, range(days_before[0], days.stop))
     period, outcomes = totals.period(days), totals.hosts(days)
     backlog, hosts = _backlog(queue, now)
-    hosts = [replace(host, **outcomes.get(host.host, HostDay())._asdict()) for host in hosts]
+    hosts = [host._replace(**outcomes.get(host.host, HostDay())._asdict()) for host in hosts]
     outages = outage_rows(state, _latest_outages(totals.outages(days), hosts[:_ROWS_SHOWN]))
     errors = backlog.errors.most_common(_ROWS_SHOWN) if settings.has_errors else []
     paused = read_paused_hosts(state, now, subdomains=settings.cooldown_subdomains)

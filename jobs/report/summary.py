@@ -5,10 +5,10 @@ from datetime import timedelta
 
 from config.times import format_duration
 from config.wording import counted
+from jobs.queue.forecast import HostRow
 from jobs.report.rows import Report
 from jobs.report.totals import Period
 
-STATE_WORDS = {"up": "up", "down": "silent", "unknown": "unknown"}  # We see no more than that nothing finishes.
 TERMS = (
     "A skipped URL is one that the crawler has put aside after a failure, and a release puts it back in the queue. "
     "Finished means that the crawler is done with it, as it also is after a 404. "
@@ -17,6 +17,17 @@ TERMS = (
 SILENCES = (
     "A host is silent from a failed release until one of its rows finishes. It may be down, or have only dead pages."
 )
+
+
+def state_words(host: HostRow) -> str:
+    """Say what was seen of a host. One whose URLs fail may be down, or have only dead pages."""
+    if host.paused:
+        return "paused"
+    return {"up": "finishing", "down": failing_urls(host), "unknown": "-"}[host.state]
+
+
+def failing_urls(host: HostRow) -> str:
+    return f"{counted(host.skipped + host.pending, 'URL')} failing"
 
 
 def title(report: Report) -> str:
@@ -45,11 +56,11 @@ def sentences(report: Report) -> Iterator[str]:
         sentence = f"Half of the finished ones took up to {half} from their first release, and 9 in 10 up to {most}"
         yield compared(sentence, before if previous.finished else "none finished")
     if period.skipped_first is not None:
-        backlog = f"At its daily peak, the backlog of skipped URLs {_movement(period)}"
+        backlog = f"The backlog is {counted(report.skipped_now, 'skipped URL')} now. Its daily peak {_movement(period)}"
         yield compared(backlog, f"it {_movement(previous)}")
     if report.hosts:
         first = report.hosts[0]
-        yield f"Of the {report.skipped_now:,} that are skipped now, {first.host} has the most: {first.skipped:,}."
+        yield f"{first.host} has the most skipped URLs: {first.skipped:,}."
     if not report.tracks_retries:
         yield "To see what becomes of the releases, set RECRAWL_RETRY_TRACK=true, or RECRAWL_RETRY=auto."
 

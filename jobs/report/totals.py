@@ -20,6 +20,7 @@ class DayRow:
     finished: int
     failed_again: int
     skipped: int | None  # the most that one reset found; None if no reset was completed
+    is_tracked: bool  # False if that day's resets noted no outcomes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,13 +48,15 @@ class JobRow:
     job: str
     runs: int
     failures: int
+    missed: int
     rows: int
 
 
 class Totals:
     def __init__(self, state: State, days: range) -> None:
         with state.database.connect() as conn:
-            self._days: Mapping[int, Day] = defaultdict(Day, read_days(state, conn, days))
+            self._tracked_days = read_days(state, conn, days)
+            self._days: Mapping[int, Day] = defaultdict(Day, self._tracked_days)
             self._jobs: Mapping[tuple[str, int], JobDay] = defaultdict(JobDay, read_job_days(state, conn, days[0]))
 
     def row(self, day: int) -> DayRow:
@@ -64,6 +67,7 @@ class Totals:
             finished=self._days[day].finished_after.total(),
             failed_again=self._days[day].failed_again,
             skipped=resets.most_found,
+            is_tracked=day in self._tracked_days or not resets.runs,
         )
 
     def period(self, days: range) -> Period:
@@ -107,7 +111,7 @@ class Totals:
             if day in days and total.runs:
                 totals[job] = totals[job].plus(total)
         return [
-            JobRow(job=job, runs=total.runs, failures=total.failures, rows=total.rows)
+            JobRow(job=job, runs=total.runs, failures=total.failures, missed=total.missed, rows=total.rows)
             for job, total in sorted(totals.items())
         ]
 

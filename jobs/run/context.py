@@ -22,7 +22,7 @@ from jobs.errors import Contention, Interrupted, LeaseLost, TimedOut
 from jobs.run.listener import Listener
 from jobs.run.stop import Stop
 from jobs.state.checkpoint import Checkpoint, Progress
-from jobs.state.schema import JOB_STATES
+from jobs.state.job_states import read_pause
 
 MOST_LINES, _LONGEST_LINE = 20, 300
 log = structlog.get_logger()
@@ -163,9 +163,8 @@ class RunContext:
         if self.checkpoint.is_manual or time.monotonic() - self._pause_read_at < 1:
             return
         state = self.checkpoint.state
-        jobs = state.table(JOB_STATES)
         with state.database.connect() as conn:
-            paused_until = conn.scalar(sa.select(jobs.c.paused_until).where(state.ours(jobs, self.job)))
+            paused_until = read_pause(state, conn, self.job)
         self._pause_read_at = time.monotonic()
         if paused_until and paused_until > self.clock():
             raise Interrupted(f"The job was paused in mid-run. `recrawl resume {self.job}` ends the pause.")

@@ -83,11 +83,16 @@ class Runner:
                 return run
 
     def dry_run(self, job: Job, *, only_host: str | None = None) -> Run:
-        """The run is claimed in scratch state, so it needs no lease and leaves no trace."""
+        return self.run_unrecorded(job, only_host=only_host, is_dry_run=True)
+
+    def run_unrecorded(self, job: Job, *, only_host: str | None = None, is_dry_run: bool = False) -> Run:
+        """Make a run that is claimed in scratch tables. So it waits for no other job, and is not in history."""
         checkpoint = self._claim_by_hand(self._store.scratch(), job, only_host)
-        run = self._try(job, job.dry_run, checkpoint, time.monotonic(), is_dry_run=True)
+        run = self._try(
+            job, job.dry_run if is_dry_run else job.run, checkpoint, time.monotonic(), is_dry_run=is_dry_run
+        )
         self.run_queue.end_claim(job)
-        run = replace(run, dry_run=True)
+        run = replace(run, dry_run=is_dry_run)
         self._listener.finished(run, Counts())
         return run
 

@@ -34,6 +34,7 @@ class JobDay:
     version: int = 1
     runs: int = 0
     failures: int = 0
+    missed: int = 0  # scheduled times that got no run
     rows: int = 0
     most_found: int | None = None  # the most rows that one complete run changed or held
 
@@ -43,6 +44,7 @@ class JobDay:
         is_complete = status in ("success", "partial") and not run.only_host
         return cls(
             runs=1,
+            missed=int(run.state in ("missed", "left_out")),
             failures=int(status == "failure"),
             rows=counts.rows_affected,
             most_found=counts.rows_affected + counts.held.total() if is_complete else None,
@@ -52,6 +54,7 @@ class JobDay:
         return JobDay(
             runs=self.runs + other.runs,
             failures=self.failures + other.failures,
+            missed=self.missed + other.missed,
             rows=self.rows + other.rows,
             most_found=max((each.most_found for each in (self, other) if each.most_found is not None), default=None),
         )

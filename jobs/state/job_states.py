@@ -120,6 +120,12 @@ def _merged(twins: Sequence[JobState]) -> JobState:
     )
 
 
+def read_pause(state: State, conn: sa.Connection, job: str) -> datetime | None:
+    jobs = state.table(JOB_STATES)
+    paused_until: datetime | None = conn.scalar(sa.select(jobs.c.paused_until).where(state.ours(jobs, job)))
+    return paused_until
+
+
 def insert_jobs(state: State, conn: sa.Connection, names: Iterable[str]) -> None:
     """Insert the rows that are missing. The caller has locked the order of runs, so there is no race."""
     jobs = state.table(JOB_STATES)

@@ -19,6 +19,10 @@ _SPANS_BETWEEN_READS = 10  # then a page shows whether the matching rows are sti
 _WIDEST_SPAN = 4  # times the rows of a batch; that bounds its time if every key turns out to match
 
 
+# It is called in a batch's transaction, with the keys that were written.
+Remember = Callable[[sa.Connection, Sequence[Key]], None]
+
+
 class Span(NamedTuple):
     """Whichever rows match among the integer keys in (after, last]. It is a batch whose keys nobody has read."""
 
@@ -39,7 +43,7 @@ class Batch:
     counts: Counts = field(default_factory=Counts)  # of the rows that were left out
     # Writes what the selection remembers, given the keys that were written. It is called in the transaction that
     # moves the cursor: with no keys, if the batch has to be put off.
-    remember: Callable[[sa.Connection, Sequence[Key]], None] | None = None
+    remember: Remember | None = None
 
 
 Batches = Generator[Batch | Span | None, None, None]
@@ -56,8 +60,8 @@ class Selection(Protocol):
 class EveryRow:
     """Leaves nothing out, as a plain statement does."""
 
-    def __init__(self, change: Change) -> None:
-        self._change = change
+    def __init__(self, change: Change, remember: Remember | None = None) -> None:
+        self._change, self.remember = change, remember
         self._pager = Pager(change.table, change.key, change.condition, change.ordered_index)
 
     def batches(self, after: Key | None, upto: Key, pace: Pace) -> Batches:
@@ -66,7 +70,7 @@ class EveryRow:
         def take() -> Batch:
             taken = keys[: pace.size]
             del keys[: len(taken)]
-            return Batch(keys=taken, examined=len(taken), last=taken[-1])
+            return Batch(keys=taken, examined=len(taken), last=taken[-1], remember=self.remember)
 
         while True:
             density = None
@@ -97,10 +101,28 @@ class EveryRow:
 
     def _density(self, page: Page) -> float | None:
         """The share of a full page's keys that match, if spans can be used there."""
-        if not (self._change.key.is_integer and self._change.can_skip_locking_read and page.is_full):
+        if self.remember or not (self._change.key.is_integer and self._change.can_skip_locking_read and page.is_full):
             return None
         density: float = len(page.keys) / (page.keys[-1] - page.keys[0] + 1)
         return density if density >= _DENSE else None
 
     def batch_again(self, keys: Sequence[Key]) -> Batch:
-        return Batch(keys=self._pager.read(keys, self._change.still_matches).keys)
+        return Batch(keys=self._pager.read(keys, self._change.still_matches).keys, remember=self.remember)
+
+
+class ListedRows:
+    """Chooses only the rows whose keys it is given. A run with it cannot be resumed."""
+
+    def __init__(self, pages: Iterator[Sequence[Key]], every_row: EveryRow) -> None:
+        self._pages, self._every_row = pages, every_row
+
+    def batches(self, after: Key | None, upto: Key, pace: Pace) -> Batches:
+        for keys in self._pages:
+            while keys:
+                taken = keys[: pace.size]
+                keys = keys[len(taken) :]
+                yield Batch(keys=taken, examined=len(taken), last=taken[-1], remember=self._every_row.remember)
+            yield None
+
+    def batch_again(self, keys: Sequence[Key]) -> Batch:
+        return self._every_row.batch_again(keys)

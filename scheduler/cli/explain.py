@@ -35,6 +35,13 @@ _WHY_HELD: dict[Reason, str] = {
     "probing": "Each waits for its slot, unless the host's successes earn it a turn sooner.",
     "host_limit": "They wait for their turn under the host's cap.",
 }
+_SOONER: dict[Reason | None, str] = {
+    "paused": "the host is resumed",
+    "cooldown": "the cooldown is cleared",
+    "backoff": "you revive it",
+    "probing": "it is the probe, or if other rows of its host finish",
+    "host_limit": "the host's other URLs finish",
+}
 
 
 @subcommand(epilog=examples("recrawl explain 'https://example.com/page?id=7'", "recrawl explain example.com"))
@@ -50,7 +57,7 @@ def explain(session: Session, url: str) -> None:
     try:  # first as a URL, because some tables store URLs without a scheme
         rows = single_urls.explain(connected.queue, url, now)
     except NotFound:
-        if "/" in url or not (host := host_of_entry(url)):
+        if "/" in url or "*" in url or not (host := host_of_entry(url)):
             raise
         story = host_story(connected.forecast(now, [host]), host.name)
         data = asdict(story)
@@ -83,13 +90,14 @@ def _explained(row: single_urls.Explanation, connected: Connected, times: Times)
         yield f"It has failed again after {counted(row.failures, 'release')}, the last at {last}."
     if row.silent_since:
         yield f"No row of {row.host} has finished since {times.in_sentence(row.silent_since)}."
-    if row.next_slot_at and row.reason:
-        yield f"Its next slot is at {times.in_sentence(row.next_slot_at)}."
     if row.error and settings.has_errors:
         yield f"Its error is: {row.error}"
     yield from (f"The rule at line {line} of {settings.retry_rules} applies." for line in row.rules)
-    if row.next_release_at and row.reason != "probing":
-        yield f"The first run that can release it is at {times.in_sentence(row.next_release_at)}."
+    if row.next_release_at:
+        sooner = f", and sooner if {_SOONER[row.reason]}" if row.reason in _SOONER else ""
+        yield f"It is released at {times.in_sentence(row.next_release_at)} at the latest{sooner}."
+        if row.reason in ("backoff", "probing") and row.host:
+            yield f"To release the host's URLs now: recrawl run reset --force --host {shlex.quote(row.host)}"
     elif row.state == "skipped" and settings.reset_schedule.is_off:
         yield "No reset is scheduled, because RECRAWL_RESET_SCHEDULE is off."
     if row.state == "skipped" and row.reason not in ("rule", "parked") and connected.lacks_a_daemon:
@@ -114,15 +122,9 @@ def _why_it_is_held(row: single_urls.Explanation, reason: Reason, times: Times) 
         case "cooldown":
             return [f"is held by a cooldown on {row.host}. It must wait{until}."]
         case "backoff":
-            return [
-                f"is held by backoff{until}.",
-                "A wait ends a little early, so that it misses no run. `recrawl revive URL` ends it now.",
-            ]
+            return [f"is held by backoff{until}."]
         case "probing":
-            return [
-                f"waits for its slot. It goes sooner if it is the probe, or if other rows of {row.host} finish.",
-                f"To release the host's due URLs now: recrawl run reset --host {host}",
-            ]
+            return ["waits for its slot."]
         case "host_limit":
             return [
                 f"waits for its turn: a reset releases at most {counted(row.max_per_host or 0, 'URL')} of {row.host}."
@@ -137,10 +139,10 @@ def _story(story: HostStory, times: Times) -> Iterator[Block]:
     if host.next_probe_at:
         yield f"Its next probe is at {times.in_sentence(host.next_probe_at)}, if a URL is due then."
     if host.finished or host.failed_again:
-        yield f"Of its releases so far, {host.finished} finished and {host.failed_again} failed again."
+        yield f"Of its releases so far, {host.finished:,} finished and {host.failed_again:,} failed again."
     yield from (f"The rule at line {line} applies." for line in story.rules)
     free = host.skipped - sum(story.held.values())
-    backlog = f"{counted(host.skipped, 'skipped URL')}, of which a reset would now release {free}"
+    backlog = f"{counted(host.skipped, 'skipped URL')}, of which a reset would now release {free:,}"
     yield f"{host.host} has {backlog if host.skipped else 'no skipped URL'}."
     held: list[list[Cell]] = [
         [story.held[reason], reason, why] for reason, why in _WHY_HELD.items() if story.held[reason]

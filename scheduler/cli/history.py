@@ -134,7 +134,8 @@ def _notes(fold: Fold, times: Times) -> Iterator[Text]:
     run = fold.run
     if fold.since:
         yield styled(f"And {counted(fold.earlier, 'run')} like it since {times.in_sentence(fold.since)}.", FAINT)
-    if run.scheduled_at and (delay := run.started_at - run.scheduled_at).total_seconds() > _LATE:
+    delay = run.started_at - (run.scheduled_at or run.started_at)
+    if delay.total_seconds() > _LATE and run.state not in ("missed", "left_out"):
         yield styled(f"It started {format_duration(delay)} late.", WARNING)
     if run.counts.cooldowns_expired:
         yield styled(f"{counted(run.counts.cooldowns_expired, 'cooldown')} expired.", FAINT)

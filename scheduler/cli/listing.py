@@ -4,11 +4,11 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from itertools import chain, islice
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, get_args
 
 import click
 
@@ -16,10 +16,11 @@ from config.errors import RecrawlError, UsageError
 from config.times import utc_now
 from jobs.admin import listing
 from jobs.admin.listing import UrlRow
+from jobs.queue.backlog import Count
 from jobs.queue.forecast import Forecast, HostRow
 from jobs.queue.policy.rules import REASONS, Reason
 from jobs.queue.tables.hosts import Host
-from jobs.report.summary import STATE_WORDS
+from jobs.report.summary import failing_urls, state_words
 from scheduler.cli import stdout
 from scheduler.cli.connecting import TO_JUDGE_URLS, connect
 from scheduler.cli.options import (
@@ -31,7 +32,7 @@ from scheduler.cli.options import (
     subcommand,
 )
 from scheduler.cli.session import Session, error_json
-from scheduler.cli.terminal import ERROR, FAINT, OK, Block, Cell, Table, has_screen, styled
+from scheduler.cli.terminal import ERROR, FAINT, OK, WARNING, Block, Cell, Table, has_screen, styled
 from scheduler.cli.times import Times
 from scheduler.observe.logs import printable
 
@@ -55,11 +56,14 @@ class _List(Generic[Row]):
     when_empty: str
 
 
-@subcommand(epilog=examples("recrawl hosts --limit 10", "recrawl hosts --csv > hosts.csv"))
+@subcommand(epilog=examples("recrawl hosts --sort failed_again", "recrawl hosts --csv > hosts.csv"))
+@click.option(
+    "--sort", type=click.Choice(get_args(Count)), default="skipped", show_default=True, help="The count to sort by."
+)
 @click.option("--limit", type=LIMIT, metavar="N", help="How many hosts.  [default: 20 on a terminal, else all]")
 @csv_option
 @reporting
-def hosts(session: Session, limit: int | None, as_csv: bool) -> None:
+def hosts(session: Session, sort: Count, limit: int | None, as_csv: bool) -> None:
     """List hosts, those with most skipped URLs first."""
     kind = _List(
         name="hosts",
@@ -70,18 +74,18 @@ def hosts(session: Session, limit: int | None, as_csv: bool) -> None:
         legend=lambda _: [styled("FINISHED and FAILED count what became of the URLs that were released.", FAINT)],
         when_empty="No host has skipped URLs.",
     )
-    _print(session, kind, listing.hosts, limit=limit, as_csv=as_csv)
+    _print(session, kind, partial(listing.hosts, most_of=sort, limit=limit and limit + 1), limit=limit, as_csv=as_csv)
 
 
 def _host_cells(row: HostRow, times: Times) -> Sequence[Cell]:
-    state = styled(STATE_WORDS[row.state], {"up": OK, "down": ERROR}.get(row.state, FAINT))
+    state = styled(state_words(row), WARNING if row.paused else {"up": OK, "down": ERROR}.get(row.state, FAINT))
     return [row.host, row.skipped, row.held, row.finished, row.failed_again, state]
 
 
 def _host_note(row: HostRow, times: Times) -> str:
     sentences = list(_error_and_rules(row))
     if row.silent_since:
-        sentences.append(f"No row has finished since {times.in_sentence(row.silent_since)}.")
+        sentences.append(f"{failing_urls(row)} since {times.in_sentence(row.silent_since)}.")
     return " ".join(sentences)
 
 
@@ -147,7 +151,7 @@ def _print(
     elif has_screen():
         session.show({}, _as_tables(kind, rows, limit or _ON_A_SCREEN, Times(session.zone, now)))
     else:
-        stdout.write(_tab_separated(session, kind.row_type, islice(rows, limit)))
+        stdout.write(_tab_separated(session, islice(rows, limit)))
 
 
 def _as_tables(kind: _List[Row], rows: Iterator[Row], limit: int, times: Times) -> Iterator[Block]:
@@ -165,7 +169,7 @@ def _as_json(session: Session, name: str, rows: Iterator[Row]) -> Iterator[str]:
     yield f'{{"{name}": ['
     try:
         for number, row in enumerate(rows):
-            yield f"{', ' if number else ''}{session.json(vars(row))}"
+            yield f"{', ' if number else ''}{session.json(row._asdict())}"
     except RecrawlError as error:
         yield f'], "error": {session.json(error_json(error))}}}\n'
         session.as_json = False  # The one object is complete, so no other may follow.
@@ -174,10 +178,11 @@ def _as_json(session: Session, name: str, rows: Iterator[Row]) -> Iterator[str]:
 
 
 def _as_csv(session: Session, row_type: type[Row], rows: Iterator[Row]) -> Iterator[str]:
-    safe, all_rows = printable if has_screen() else _inert, _as_texts(session, row_type, rows)
-    while some := list(islice(all_rows, _ROWS_PER_TABLE)):
+    safe = printable if has_screen() else _inert
+    yield ",".join(row_type._fields) + "\r\n"
+    for some in _as_texts(session, rows, lambda cell: _not_a_formula(safe(cell))):
         text = io.StringIO()
-        csv.writer(text).writerows(map(_not_a_formula, map(safe, cells)) for cells in some)
+        csv.writer(text).writerows(some)
         yield text.getvalue()
 
 
@@ -190,19 +195,25 @@ def _not_a_formula(cell: str) -> str:
     return f"'{cell}" if _LIKE_A_FORMULA.match(cell) and not _WHOLE_NUMBER.fullmatch(cell) else cell
 
 
-def _tab_separated(session: Session, row_type: type[Row], rows: Iterator[Row]) -> Iterator[str]:
+def _tab_separated(session: Session, rows: Iterator[Row]) -> Iterator[str]:
     """Write rows with tabs and no header, for `cut` and `wc -l`."""
-    for cells in islice(_as_texts(session, row_type, rows), 1, None):
-        yield "\t".join(printable(cell) or "-" for cell in cells) + "\n"
+    for some in _as_texts(session, rows, lambda cell: printable(cell) or "-"):
+        yield "\n".join(map("\t".join, some)) + "\n"
 
 
-def _as_texts(session: Session, row_type: type[Row], rows: Iterator[Row]) -> Iterator[list[str]]:
-    """The names of the fields, and then each row's values."""
+def _as_texts(session: Session, rows: Iterator[Row], safe: Callable[[str], str]) -> Iterator[Iterator[Sequence[str]]]:
+    """Turn rows into text, a thousand at a time. Most values recur in their column, and are worked out only once."""
 
     def text(value: object) -> str:
         if isinstance(value, tuple):
             return " ".join(map(str, value))
+        if isinstance(value, bool):
+            return str(value).lower()
         return (session.time(value) or "") if isinstance(value, datetime) else "" if value is None else str(value)
 
-    yield [field.name for field in fields(row_type)]
-    yield from (list(map(text, vars(row).values())) for row in rows)
+    def texts(column: Sequence[object]) -> Iterator[str]:
+        known = {value: safe(value if isinstance(value, str) else text(value)) for value in set(column)}
+        return map(known.__getitem__, column)
+
+    while some := list(islice(rows, _ROWS_PER_TABLE)):
+        yield zip(*map(texts, zip(*some, strict=True)), strict=True)

@@ -1,7 +1,7 @@
 """pause, resume and migrate."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 
@@ -10,11 +10,11 @@ import click
 from config.errors import UsageError
 from config.times import parse_duration, utc_now
 from config.wording import counted
+from jobs.admin.pausing import Coverage, coverage, site_of
 from jobs.admin.setup import create_tables, setup_sql
-from jobs.admin.single_urls import pending_pages
 from jobs.catalog import find_job
 from jobs.errors import DatabaseError, LoginRefused, NoSuchTable, Unreachable, WouldStopSubscribers
-from jobs.queue.ledger.hosts import pause_hosts
+from jobs.queue.ledger.hosts import pause_hosts, read_paused_hosts
 from jobs.queue.tables.hosts import Host
 from jobs.run.registry import set_pause
 from jobs.state.job_states import UNTIL_RESUMED
@@ -30,8 +30,10 @@ from scheduler.cli.session import Session, stateful
 from scheduler.cli.terminal import Verbatim
 from scheduler.cli.times import Times
 
+_HOSTS_NAMED = 5
 
-@subcommand(epilog=examples("recrawl pause reset --for 2h", "recrawl pause --host example.com"))
+
+@subcommand(epilog=examples("recrawl pause reset --for 2h", "recrawl pause --host example.com --host '*.example.com'"))
 @click.argument("job", required=False)
 @host_option(help="Hold this host's skipped URLs. It may be repeated.")
 @click.option(
@@ -68,20 +70,49 @@ def _set_paused(
         find_job(connected.jobs, job)
         set_pause(connected.assembly.store.for_writing(), job, stored)
         data: dict[str, object] = {"job": job}
-        subject, arguments, more = job, job, list(_consequences(connected, job)) if is_paused else []
+        subject, arguments = job, job
+        more: list[str | Verbatim] = list(_consequences(connected, job)) if is_paused else []
     else:
         queue = connected.queue
         urls = queue.verified_urls()
         urls.reader()
-        pause_hosts(connected.assembly.store.for_writing(), hosts, stored)
-        pending = sum(map(len, pending_pages(urls, queue.host_list(hosts))))
-        data = {"hosts": list(map(str, hosts)), "pending": pending}
-        subject, arguments = " and ".join(map(str, hosts)), shlex.join(f"--host={host}" for host in hosts)
-        more = [f"The crawler may still fetch {counted(pending, 'pending URL')}."] if is_paused else []
-        more += [f"To take those back too: recrawl mark skipped {arguments}"] if is_paused and pending else []
+        state = connected.assembly.store.for_writing()
+        pause_hosts(state, hosts, stored)
+        covered = coverage(urls, queue.host_list(hosts))
+        paused = read_paused_hosts(state, now, subdomains=queue.settings.cooldown_subdomains)
+        others = [name for name, _ in covered.other_hosts.most_common() if Host(name) not in paused]
+        data = {
+            "hosts": list(map(str, hosts)),
+            "pending": covered.pending,
+            "skipped": covered.skipped,
+            "other_hosts": others,
+        }
+        subject, arguments = " and ".join(map(str, hosts)), _host_options(map(str, hosts))
+        if is_paused:
+            more = list(_about_a_pause(covered, others, arguments))
+        else:
+            more = [
+                f"Another pause still covers {host}. `recrawl status` lists it." for host in hosts if host in paused
+            ]
     end = Times(session.zone, now).in_sentence(until) if until else f"`recrawl resume {arguments}`"
     news = f"Paused {subject} until {end}." if is_paused else f"Resumed {subject}."
     session.show(data | {"paused": is_paused, "paused_until": until}, [news, *more])
+
+
+def _host_options(names: Iterable[str]) -> str:
+    return " ".join(f"--host {shlex.quote(name)}" for name in names)
+
+
+def _about_a_pause(covered: Coverage, other_hosts: Sequence[str], arguments: str) -> Iterator[str | Verbatim]:
+    yield f"That holds {counted(covered.skipped, 'skipped URL')}."
+    yield f"The crawler may still fetch {counted(covered.pending, 'pending URL')}."
+    if covered.pending:
+        yield from ("To take those back too:", Verbatim(f"  recrawl mark skipped {arguments}"))
+    if other_hosts:
+        more = f" and {len(other_hosts) - _HOSTS_NAMED:,} more" if other_hosts[_HOSTS_NAMED:] else ""
+        yield f"It does not cover {', '.join(other_hosts[:_HOSTS_NAMED])}{more}. To pause the whole site:"
+        entries = sorted({name if name == site_of(name) else f"*.{site_of(name)}" for name in other_hosts})
+        yield Verbatim(f"  recrawl pause {_host_options(entries)}")
 
 
 def _consequences(connected: Connected, name: str) -> Iterator[str]:

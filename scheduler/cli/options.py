@@ -65,9 +65,10 @@ def reporting(command: F) -> F:
 
 def parse_host(text: str) -> Host:
     host = host_of_entry(text)
-    if host is None or host.name.startswith(("*", ".")):
+    if host is None or "*" in (name := host.name.removeprefix("*.")) or name.startswith("."):
         raise ValueError(
-            f"`{text}` is not a host. Write a name such as example.com, with a port if it covers only one."
+            f"`{text}` is not a host. Write a name such as example.com, or '*.example.com' for the hosts under it. "
+            "Add a port to cover only that one."
         )
     return host
 

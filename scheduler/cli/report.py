@@ -12,6 +12,7 @@ from jobs.queue.forecast import HostRow
 from jobs.report import summary
 from jobs.report.making import days_of, make_report
 from jobs.report.rows import ErrorRow, OutageRow, Report
+from jobs.report.totals import DayRow
 from scheduler.cli.connecting import TO_FIND_URLS, connect
 from scheduler.cli.options import (
     examples,
@@ -55,7 +56,7 @@ def _json(found: Report) -> Json:
 
 def host_json(row: HostRow) -> dict[str, object]:
     """The report and `explain HOST` also give the start of a silence as `down_since`."""
-    return vars(row) | {"down_since": row.silent_since}
+    return row._asdict() | {"down_since": row.silent_since}
 
 
 def _text(found: Report, times: Times) -> Iterator[Block]:
@@ -65,14 +66,12 @@ def _text(found: Report, times: Times) -> Iterator[Block]:
     for advice in found.advice:
         yield from section("Advice", advice.message, *map(Verbatim, advice.paste.splitlines()))
     if not found.period.is_empty:
-        rows: list[list[Cell]] = [
-            [str(day.day), day.released, day.finished, day.failed_again, day.skipped] for day in found.days
-        ]
-        yield from section("Days", _table(found, ["DAY", "RELEASED", "FINISHED", "FAILED AGAIN", "BACKLOG"], rows))
+        rows = list(map(_day_cells, found.days))
+        yield from section("Days", _table(found, ["DAY", "RELEASED", "FINISHED", "FAILED AGAIN", "PEAK BACKLOG"], rows))
     if found.hosts:
         header = ["HOST", "SKIPPED NOW", "FINISHED", "FAILED AGAIN", "STATE"]
         hosts: list[list[Cell]] = [
-            [each.host, each.skipped, each.finished, each.failed_again, summary.STATE_WORDS[each.state]]
+            [each.host, each.skipped, each.finished, each.failed_again, summary.state_words(each)]
             for each in found.hosts
         ]
         yield from section("Hosts with the most skipped URLs", _table(found, header, hosts))
@@ -80,13 +79,18 @@ def _text(found: Report, times: Times) -> Iterator[Block]:
         yield from section("Their last silences", styled(summary.SILENCES, FAINT), *outage_blocks(found.outages, times))
     yield from error_blocks(found.errors)
     if found.jobs:
-        jobs: list[list[Cell]] = [[job.job, job.runs, job.failures, job.rows] for job in found.jobs]
-        yield from section("Jobs", Table(["JOB", "RUNS", "FAILURES", "ROWS"], jobs, wrapping=[0]))
+        jobs: list[list[Cell]] = [[job.job, job.runs, job.failures, job.missed, job.rows] for job in found.jobs]
+        yield from section("Jobs", Table(["JOB", "RUNS", "FAILURES", "MISSED", "ROWS"], jobs, wrapping=[0]))
+
+
+def _day_cells(day: DayRow) -> list[Cell]:
+    outcomes: list[Cell] = [day.finished, day.failed_again] if day.is_tracked else ["not tracked", None]
+    return [str(day.day), day.released, *outcomes, day.skipped]
 
 
 def _table(found: Report, header: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Table:
     """Make a table. Without tracking, the columns that need it are left out."""
-    hidden = () if found.tracks_retries else ("FINISHED", "FAILED AGAIN", "STATE")
+    hidden = () if found.tracks_retries else ("FINISHED", "FAILED AGAIN")
     places = [place for place, name in enumerate(header) if name not in hidden]
     return Table([header[place] for place in places], [[row[place] for place in places] for row in rows], wrapping=[0])
 

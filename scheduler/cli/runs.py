@@ -77,7 +77,7 @@ def state_text(state: RunState) -> Text:
 
 
 def outcomes_text(outcomes: Outcomes) -> str:
-    return f"{outcomes.finished} finished, {outcomes.failed_again} failed again, {outcomes.pending} pending"
+    return f"{outcomes.finished:,} finished, {outcomes.failed_again:,} failed again, {outcomes.pending:,} pending"
 
 
 def _top_hosts(run: Run) -> Mapping[str, Mapping[str, int]]:

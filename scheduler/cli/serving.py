@@ -21,6 +21,7 @@ log = structlog.get_logger()
 @with_session
 def serve(session: Session) -> None:
     """Run the jobs on their schedules until SIGTERM."""
+    session.logs_info = True
     Daemon(session.load(needs_database=None, own_signals=True)).serve()
 
 
@@ -31,6 +32,7 @@ def demo(session: Session) -> None:
 
     It reads no env file, and never touches your database.
     """
+    session.logs_info = True
     with tempfile.TemporaryDirectory(prefix="recrawl-demo-") as folder:
         path = Path(folder, "crawl.db")
         simulated.create_crawl(path)

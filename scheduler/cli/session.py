@@ -49,6 +49,7 @@ class Session:
         self.env_file: Path | None = None
         self.zone: tzinfo = UTC
         self.logs_json = False
+        self.logs_info = not stdout.is_terminal(sys.stderr)  # On a terminal they would mix with a command's output.
         self.on_failure: Callable[[RecrawlError], Json] = lambda error: {"error": error_json(error)}
         self.default_env_files = [config_folder() / ENV_FILE, Path("/etc/recrawl", ENV_FILE)]
         self._opened: list[Assembly] = []
@@ -96,6 +97,11 @@ class Session:
             from scheduler.cli.terminal import render
 
             stdout.write(render(text, sys.stdout))
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether a person reads stderr."""
+        return stdout.is_terminal(sys.stderr) and not self.logs_json
 
     @property
     def can_ask(self) -> bool:
@@ -155,7 +161,8 @@ class Session:
         )
         settings = config.settings
         self.zone, self.logs_json = settings.timezone, settings.log_format == "json"
-        logs.configure(settings.log_level, settings.log_format, settings.timezone)
+        level = settings.log_level if self.logs_info or "log_level" in settings.model_fields_set else "warning"
+        logs.configure(level, settings.log_format, settings.timezone)
         return config
 
 

@@ -57,6 +57,10 @@ def _json(found: Status, jobs: Sequence[Job], now: datetime) -> Json:
         "outcomes": reset and {**vars(reset.outcomes), "released_at": reset.started_at},
         "cooldowns_active": found.cooldowns_active,
         "hosts_down": found.hosts_down,
+        "paused_hosts": [
+            {"host": str(host), "paused_until": None if end == UNTIL_RESUMED else end}
+            for host, end in found.paused_hosts.items()
+        ],
         "jobs": {job.name: _job_json(job, found, now) for job in jobs},
         "error": error_json(found.errors[0]) if found.errors else None,
     }
@@ -115,9 +119,14 @@ def _facts(found: Status, connected: Connected, times: Times) -> Iterator[tuple[
         yield "Held", f"{held} (at the last reset)"
     if reset := found.reset_with_outcomes:
         yield "Outcomes", f"{outcomes_text(reset.outcomes)} (released {relative(reset.started_at, times.now)})"
-    hosts = {"cooling": found.cooldowns_active, "silent": found.hosts_down}
-    if known := [f"{count} {state}" for state, count in hosts.items() if count is not None]:
+    hosts = {"cooling": found.cooldowns_active, "with no row finished since a failure": found.hosts_down}
+    if known := [f"{count:,} {state}" for state, count in hosts.items() if count is not None]:
         yield "Hosts", ", ".join(known)
+    for host, end in found.paused_hosts.items():
+        yield (
+            "Paused",
+            styled(f"{host}, until {'resumed' if end == UNTIL_RESUMED else times.in_sentence(end)}", WARNING),
+        )
 
 
 def _no_daemon(found: Status, connected: Connected) -> Text:

@@ -23,18 +23,17 @@ def render(report: Report) -> str:
     environment.filters |= {"number": _number, "duration": format_duration, "printable": printable, "shade": _shade}
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
     days = report.days
-    releases = {"released": [day.released for day in days]}
-    if report.tracks_retries:
-        releases = {"finished": [day.finished for day in days], "failed": [day.failed_again for day in days]}
+    outcomes = {"finished": [day.finished for day in days], "failed": [day.failed_again for day in days]}
     return template.render(
         report=report,
         title=summary.title(report),
         sentences=summary.sentences(report),
         terms=summary.TERMS,
         silences=summary.SILENCES,
-        state_words=summary.STATE_WORDS,
+        state_words=summary.state_words,
         backlog_chart=_chart(report, {"backlog": [day.skipped for day in days]}),
-        releases_chart=_chart(report, releases),
+        releases_chart=_chart(report, {"released": [day.released for day in days]}),
+        outcomes_chart=_chart(report, outcomes),
     )
 
 

@@ -100,7 +100,7 @@ def test_a_second_version_row_from_a_lost_race_does_no_harm(crawl):
     crawl.create([-1]).cli("migrate")
     crawl.sql("INSERT INTO recrawl_schema_version VALUES ('0003')")
     assert crawl.history() == []
-    crawl.sql(f"UPDATE recrawl_schema_version SET version_num = '0004' WHERE version_num = '{migrate.REVISIONS[-1]}'")
+    crawl.sql(f"UPDATE recrawl_schema_version SET version_num = '0006' WHERE version_num = '{migrate.REVISIONS[-1]}'")
     assert crawl.report("run", "reset")["rows_affected"] == 1
     assert crawl.sql("SELECT * FROM recrawl_schema_version") == [(migrate.REVISIONS[-1],)]
 

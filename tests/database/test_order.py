@@ -211,7 +211,7 @@ def test_a_statement_that_hangs_holds_the_reset_for_five_minutes_and_a_pause_end
     wait_for(lambda: crawl.value("SELECT MAX(whole_since) FROM recrawl_job_states"))
     crawl.cli("run", "reset", code=75)
 
-    crawl.sql("UPDATE recrawl_job_states SET unbatched_since = unbatched_since - 300000")
+    crawl.sql("UPDATE recrawl_job_states SET whole_since = whole_since - 300000")
     assert crawl.report("run", "reset")["rows_affected"] == 1
 
     crawl.cli("pause", "hang")
@@ -536,6 +536,6 @@ def test_real_daemons_do_what_the_plan_does_on_a_drawn_timeline(crawl, tmp_path,
                 daemons[number] = crawl.start("serve", **clock)
                 daemons[number].wait_log("database ready")
 
-            expected = {(run.run_queue.name, run.time, run.state) for run in planned if run.ended <= minute}
+            expected = {(run.line.name, run.time, run.state) for run in planned if run.ended <= minute}
             wait_for(lambda: len(stored() & expected) == len(expected), what=f"minute {minute}")  # noqa: B023
             assert stored() == expected

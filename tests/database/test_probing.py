@@ -95,7 +95,7 @@ def test_a_url_that_fails_while_a_reset_is_at_work_still_backs_off(crawl, monkey
     with playing(crawl, pages("a.example", 1), retry_backoff="1d") as play:
         play.reset(0)
         with monkeypatch.context() as patch:
-            patch.setattr("jobs.queue.queue.Bookkeeper.used_of_caps", lambda *_, **__: play.fetch(DOWN))
+            patch.setattr("jobs.queue.ledger.ledger.Ledger.used_of_caps", lambda *_, **__: play.fetch(DOWN))
             assert play.reset(1) == 0
         assert play.reset(2) == 0
 

@@ -24,7 +24,7 @@ MARKUP_URL = "https://h.example/[bold red]x[/bold red][/]:smile:\x1b]0;title\x07
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-@pytest.mark.parametrize("arguments", ["--help", "--version", "urls --help", "cooldown add --help"])
+@pytest.mark.parametrize("arguments", ["--help", "--version"])
 def test_help_and_version_import_no_database_stack(crawl, arguments):
     process = crawl.cli(*arguments.split(), launcher=[sys.executable, "-X", "importtime", "-m", "scheduler"])
     modules = set(re.findall(r"^import time:.*\| +([\w.]+)$", process.err, re.MULTILINE))

@@ -137,6 +137,9 @@ def test_what_the_first_release_stored_opens_whole(crawl):
     assert before["recrawl_host_releases"] and bool(before["recrawl_locked_keys"]) == bool(crawl.server)
     reports = [crawl.report(*command, launcher=old) for command in READING_COMMANDS]
     status, history, parked, *_ = reports
+    for report in reports:  # That release also listed a host of which it would release nothing.
+        for name, hosts in report.get("top_hosts", {}).items():
+            report["top_hosts"][name] = {host: count for host, count in hosts.items() if count}
     unfinished, manual = history["runs"]
     assert status["jobs"]["reset"]["paused"] and parked["rows"][0]["reason"] == "parked"
     assert 2 < unfinished["rows_affected"] < URLS.index(REFUSED) and manual["rows_affected"] == 1

@@ -23,6 +23,7 @@ from tests.support.servers import free_port, wait_for
 pytestmark = first_install
 
 DEPLOY = ROOT / "deploy"
+METRICS_PAGE = ROOT / "docs/metrics.md"
 
 
 def call(*command, **options):
@@ -93,7 +94,10 @@ def test_every_alert_names_its_queue_and_has_an_action_and_a_passing_case():
     promtool, folder = program("promtool", "prometheus"), DEPLOY / "prometheus"
     call(promtool, "check", "config", folder / "prometheus.yml")
     call(promtool, "test", "rules", folder / "alerts_test.yml")
-    for rule in yaml.safe_load((folder / "alerts.yml").read_text())["groups"][0]["rules"][1:]:
+    for rule in yaml.safe_load((folder / "alerts.yml").read_text())["groups"][0]["rules"]:
+        if "record" in rule:
+            assert rule["record"].endswith((":queue", ":new", ":total")) or rule["record"] in METRICS_PAGE.read_text()
+            continue
         assert rule["annotations"]["action"] and f'"{rule["alert"]}"' in (folder / "alerts_test.yml").read_text()
         assert "{{ $labels.queue }}" in rule["annotations"]["summary"]
         assert re.fullmatch(r"docs/troubleshooting\.md#[a-z-]+", rule["annotations"]["runbook_url"])
@@ -103,7 +107,9 @@ def test_every_alert_names_its_queue_and_has_an_action_and_a_passing_case():
 def prometheus(folder, *targets):
     """A real one that scrapes each second. It gives a function that returns a query's values, by their labels."""
     scrape = {"job_name": "recrawl", "scrape_interval": "1s", "static_configs": [{"targets": list(targets)}]}
-    (folder / "prometheus.yml").write_text(yaml.dump({"scrape_configs": [scrape]}))
+    rules = [str(DEPLOY / "prometheus/alerts.yml")]
+    config = {"global": {"evaluation_interval": "1s"}, "rule_files": rules, "scrape_configs": [scrape]}
+    (folder / "prometheus.yml").write_text(yaml.dump(config))
     address = f"127.0.0.1:{free_port()}"
     options = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"]
 
@@ -134,14 +140,18 @@ def test_every_dashboard_query_returns_data_from_a_real_prometheus(crawl, tmp_pa
 @only("postgres")
 @pytest.mark.slow
 def test_the_documented_queries_give_historys_totals_through_restarts_and_kills(crawl, tmp_path):
-    queries = re.findall(r"^# .*\n(.*\))$", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)
-    released, runs, since_success, backlog = queries
+    released, backlog = "sum(recrawl:rows:1d)", "sum(recrawl:backlog)"
+    runs, since_success = (
+        "sum by (job_name, status) (recrawl:runs:1d)",
+        "sum by (job_name) (recrawl:seconds_since_success)",
+    )
     crawl.create([-1] * 483).settings |= {"reset_schedule": RARELY, "lease_duration": "2s"}
     crawl.settings["metrics_count_interval"] = "1s"
     addresses = [f"127.0.0.1:{free_port()}" for _ in range(2)]
     with prometheus(tmp_path, *addresses) as answer:
         daemons = [crawl.start("serve", metrics_address=address) for address in addresses]
         wait_for(lambda: answer("count(recrawl_history_rows_affected_total)") == {(): 2})
+        wait_for(lambda: answer(released) == {(): 0})
         crawl.cli("run", "reset")
         assert [daemon.stop() for daemon in daemons] == [0, 0]
 

@@ -234,7 +234,7 @@ class Daemons:
         self._jobs_ahead = jobs_ahead
         for name, job in self._jobs.items():
             if job.has_times_from_the_future(at(now)):
-                real = [run for run in self.runs if run.run_queue.name == name and not run.is_early]
+                real = [run for run in self.runs if run.line.name == name and not run.is_early]
                 changes = transitions.on_clock_put_right(
                     job,
                     at(now),
@@ -255,11 +255,11 @@ class Daemons:
             self._end(run, now, "interrupted" if line.is_batched else "cut_off")
 
     def _end(self, run, now, state):
-        name = run.run_queue.name
+        name = run.line.name
         run.state, run.ended = state, now if run.next_try is None else run.ended
         job = replace(self._jobs[name], holder=None, unbatched_since=None)
         if state == "partial":
-            run.next_try, run.work_left = now + run.run_queue.retry_wait, 1
+            run.next_try, run.work_left = now + run.line.retry_wait, 1
         if state in ("interrupted", "partial"):
             error = Failure("interrupted" if state == "interrupted" else "rows_locked", "")
             stopped = replace(job.scheduled_run, state=state, finished_at=at(now), error=error)
@@ -365,7 +365,7 @@ def lost_rows(effects):
 
 def effects_of(runs, end):
     """At their worst: a saver saves only what was there when it began, and a destroyer takes all until it ends."""
-    savers = [(run.began, 0, run.line) for run in runs if run.run_queue.saves and has_tried_every_row(run)]
+    savers = [(run.began, 0, run.line) for run in runs if run.line.saves and has_tried_every_row(run)]
     destroyers = [(run.ended or end, 1, run.line) for run in runs if has_destroyed(run)]
     return [(time, line) for time, _, line in sorted(savers + destroyers, key=lambda effect: effect[:2])]
 
@@ -375,4 +375,4 @@ def has_tried_every_row(run):
 
 
 def has_destroyed(run):
-    return run.run_queue.destroys and run.began is not None and run.state != "failure"
+    return run.line.destroys and run.began is not None and run.state != "failure"

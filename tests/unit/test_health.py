@@ -16,7 +16,7 @@ from jobs.state.daemons import DaemonRecord
 from jobs.state.leases import Holder
 from jobs.state.notices import Notice
 from jobs.state.snapshot import DueTimes, Snapshot
-from scheduler.daemon import reporting
+from scheduler.daemon import alerting
 from scheduler.notify.rules import due, first_seen, grace_begins
 from scheduler.notify.trouble import DATABASE, AllClear, Trouble, assess
 from scheduler.observe import gauges
@@ -75,23 +75,21 @@ def test_status_the_gauges_the_messages_and_the_heartbeat_agree(tmp_path, monkey
     daemon = DaemonRecord(instance="here", version="1", started_at=started_at, seen_at=now, settings={})
     snapshot = Snapshot([replace(job.new_state(0), **yesterday | stored)], [daemon])
     view = DaemonView(instance="here", snapshot=snapshot, database=DatabaseView(is_shared=True))
-    for module in (gauges, reporting):
+    for module in (gauges, alerting):
         monkeypatch.setattr(module, "utc_now", lambda: now)
 
     status = Status(health=health_of_jobs(snapshot, now), daemons=[daemon])
     assert [problem.kind for problem in status.problems] == ([trouble] if trouble else [])
     assert status.is_healthy == (not trouble)
 
-    readings = gauges.Readings(jobs=[job], snapshot=snapshot, has_stored_state=True)
-    shown = {
-        each.name: each.samples[0].value for each in gauges.Gauges(lambda: readings, OwnRuns(), queue="").collect()
-    }
+    collected = gauges.Gauges(lambda: replace(view, jobs=[job]), OwnRuns(), queue="").collect()
+    shown = {each.name: each.samples[0].value for each in collected if each.samples}
     assert shown["recrawl_job_failing"] == (trouble == "failing")
     assert (shown["recrawl_job_overdue_seconds"] > 0) == (trouble in ("failing", "overdue"))
     assert shown["recrawl_crawler_stalled"] == (trouble == "stalled")
 
     assert getattr(assess(view, now)[name], "kind", None) == trouble
-    heartbeat = reporting.Reporting(loaded.settings, assembly.store, None, lambda: view, lambda: True)
+    heartbeat = alerting.Alerting(loaded.settings, assembly.store, None, lambda: view)
     assert heartbeat.is_all_well() == (not trouble)
 
 

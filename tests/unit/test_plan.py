@@ -36,35 +36,29 @@ def lost_beyond_cron(seed):
     destroying = list(filter(has_destroyed, runs))
 
     def was_able_to(run, minute):
-        return not timeline.is_down(minute) and not within([timeline.paused.get(run.run_queue.name, (0, 0))], minute)
+        return not timeline.is_down(minute) and not within([timeline.paused.get(run.line.name, (0, 0))], minute)
 
     # We run a job that cron does not if that becomes possible within five minutes, or if the job asks to be made up.
     as_if_run = {
-        (run.run_queue.name, run.time)
+        (run.line.name, run.time)
         for run in destroying
-        if run.run_queue.catch_up or any(was_able_to(run, run.time + late) for late in range(GRACE + 1))
+        if run.line.catch_up or any(was_able_to(run, run.time + late) for late in range(GRACE + 1))
     }
     # A pause stops a batched run, and an UPDATE that retires rows goes on. `recrawl pause` says so.
     as_if_paused = {
-        (run.run_queue.name, run.time)
+        (run.line.name, run.time)
         for run in runs
-        if run.state == "interrupted" and run.ended == timeline.paused.get(run.run_queue.name, [None])[0]
+        if run.state == "interrupted" and run.ended == timeline.paused.get(run.line.name, [None])[0]
     }
     excused = lost_rows(under_cron(timeline, as_if_run, as_if_paused))
     for run in destroying:
-        if (
-            run.run_queue.catch_up or run.last_try - run.time <= LONGEST_WAIT
-        ):  # These rows came while it waited or worked.
+        if run.line.catch_up or run.last_try - run.time <= LONGEST_WAIT:  # These rows came while it waited or worked.
             # Behind an `&&`, cron also loses those that come while the first job works.
             since = next(
-                (
-                    other.began
-                    for other in runs
-                    if (other.run_queue.name, other.ended) == (run.run_queue.after, run.time)
-                ),
+                (other.began for other in runs if (other.line.name, other.ended) == (run.line.after, run.time)),
                 run.time,
             )
-            excused.update((run.run_queue.stream, minute) for minute in range(since, run.ended or timeline.end))
+            excused.update((run.line.stream, minute) for minute in range(since, run.ended or timeline.end))
     return lost_rows(effects_of(runs, timeline.end)) - excused
 
 

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from config.jobfiles.crontab import Crontab
 from config.settings import Settings
 from config.wording import counted
-from jobs.admin.cron_lines import is_like_the_reset, program_of
+from jobs.admin.cron_lines import deletes_urls, is_like_the_reset, program_of
 from jobs.result import Finding
 
 _LIKE_A_CRAWL = re.compile("(?i)crawl|spider|scrap")
@@ -21,7 +21,14 @@ def findings(settings: Settings, crontab: Crontab, now: datetime) -> Iterator[Fi
     for command in () if settings.reset_schedule.is_off else crontab.commands:
         line = f"Line {command.line} ({command.name})"
         is_rare = min(command.schedule.gaps(now, 3), default=_HALF_A_DAY) > _HALF_A_DAY
-        if is_like_the_reset(command, settings):
+        if settings.has_retry_policy and deletes_urls(command, settings):
+            yield Finding(
+                "warning",
+                "crontab",
+                f"{line} deletes from `{settings.urls_table}`. A retry rule leaves URLs skipped until their turn, so "
+                "that line may delete some that never had their retry. Make it an SQL job, which waits for them.",
+            )
+        elif is_like_the_reset(command, settings):
             yield Finding(
                 "warning",
                 "crontab",

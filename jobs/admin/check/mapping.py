@@ -19,6 +19,7 @@ _RETRY_COLUMN = re.compile(
     r"(?i)(num_?|n_)?(attempts?|(re)?tries|(re)?try|failures)(_?count)?"
     r"|next_?(fetch|try|retry|attempt|run|crawl|visit).*|(retry|run|available)_?(at|after)"
 )
+_ERROR_COLUMN = re.compile(r"(?i)(last_?|fetch_?)?(error|err|failure)(_?(message|msg|text|code|reason))?")
 
 
 def findings(assembly: Assembly) -> Iterator[Finding]:
@@ -36,6 +37,11 @@ def findings(assembly: Assembly) -> Iterator[Finding]:
         urls, has_filter=bool(assembly.settings.urls_where), probes=bool(assembly.settings.retry_probe)
     )
     yield from _own_retry_columns(urls, assembly.settings)
+    if not assembly.settings.urls_error_column and (names := list(filter(_ERROR_COLUMN.fullmatch, urls.table.info))):
+        gain = "`urls`, `hosts` and the report then show why URLs were skipped."
+        yield Finding(
+            "ok", "mapping", f"If `{names[0]}` holds a fetch's error, set RECRAWL_URLS_ERROR_COLUMN={names[0]}. {gain}"
+        )
     if assembly.settings.tracks_retries or assembly.settings.cooldown_enabled:
         yield from _hosts(urls)
     if urls.usable_key:

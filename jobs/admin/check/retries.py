@@ -10,12 +10,20 @@ from config.wording import counted
 from jobs.result import Finding
 
 _RUNS_SAMPLED = 25
+_LONGEST_GAP_FOR_AUTO = timedelta(hours=6)
 
 
 def findings(config: Config, now: datetime) -> Iterator[Finding]:
     settings, rules, schedule = config.settings, config.retry_rules, config.settings.reset_schedule
     if (probe := settings.retry_probe) == "auto":
         yield Finding("ok", "retries", "Each due URL has a daily slot, and a host gets one more for each success.")
+        if (gaps := schedule.gaps(now, _RUNS_SAMPLED)) and (interval := median_low(gaps)) > _LONGEST_GAP_FOR_AUTO:
+            yield Finding(
+                "warning",
+                "retries",
+                f"The reset runs every {format_duration(interval)}. Under `auto`, a host that has come back needs "
+                "several resets to get all of its URLs. Unset RECRAWL_RESET_SCHEDULE, which is then hourly.",
+            )
     elif probe:
         yield Finding("ok", "retries", f"A host that is silent is probed after {_waits(probe)}.")
         gaps = schedule.gaps(now, _RUNS_SAMPLED)

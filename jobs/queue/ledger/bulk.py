@@ -1,6 +1,8 @@
 """For our tables that have a row for each URL or host, and so are read and written thousands of rows at a time."""
 
 import hashlib
+import sqlite3
+import weakref
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,6 +38,14 @@ class IdSet:
             self._ids, self._is_sorted = array("q", sorted(self._ids)), True
         ours = self._ids
         return {each for each in ids if ours and ours[bisect_right(ours, each) - 1] == each}
+
+
+def temporary_database(owner: object) -> sqlite3.Connection:
+    """Open an SQLite database that lasts as long as `owner`. It moves from memory to a file once it outgrows 8 MB."""
+    database = sqlite3.connect("", check_same_thread=False)
+    weakref.finalize(owner, database.close)
+    database.execute("PRAGMA cache_size = -8000")
+    return database
 
 
 def chunks(values: Sequence[T], size: int = ROWS_AT_ONCE) -> Iterator[Sequence[T]]:

@@ -92,11 +92,11 @@ def add_hosts(days: Iterable[Mapping[str, HostDay]]) -> dict[str, HostDay]:
 
 
 def add_to_day(state: State, conn: sa.Connection, now: int, news: Day) -> None:
-    """The queue's lease keeps other writers out."""
-    if news == Day():
-        return
+    """Add to today's totals, and create their row if there is none. The queue's lease keeps other writers out."""
     table, day = state.table(DAYS), day_number(now)
     stored = read_days(state, conn, range(day, day + 1))
+    if stored and news == Day():
+        return
     text = _JSON.dump_json(stored.get(day, Day()).plus(news)).decode()
     if stored:
         conn.execute(table.update().where(state.ours(table), table.c.day == day).values(totals=text))

@@ -17,7 +17,7 @@ from jobs.queue.ledger.bulk import IdSet, chunks
 from jobs.queue.ledger.days import Day, Outage, add_to_day
 from jobs.queue.ledger.hosts import HostStates, add_host_releases, clear_host_releases, read_host_releases
 from jobs.queue.ledger.outcomes import LONGEST_WATCH, Observation, Observer
-from jobs.queue.ledger.urls import FailedUrls, Stored, shorten_releases
+from jobs.queue.ledger.urls import Corrections, FailedUrls, Stored, shorten_releases
 from jobs.queue.policy.limits import Policy
 from jobs.queue.policy.records import HostState
 from jobs.queue.policy.rules import NEWEST_ROWS, earned_turns
@@ -82,6 +82,7 @@ class Noted:
     earned_turns: Counter[str] = field(default_factory=Counter)  # by host, as is the next
     pending: Counter[str] = field(default_factory=Counter)
     open_ids: IdSet = field(default_factory=IdSet)  # of the released URLs that have no outcome yet
+    oldest_pending: int = 0  # the time of its release
     untouched_for: int = 0  # milliseconds in which the crawler has got to none of the released URLs
 
 
@@ -115,28 +116,37 @@ class Ledger:
     def has_every_host(self) -> bool:
         return self._scope is None
 
-    def note_outcomes(self, paused: HostList) -> Noted:
-        """Credit what became of earlier releases to their URLs, hosts and runs. Each counts once, also after a crash.
-
-        A `paused` host's URLs may have been taken back by hand, so their failures count against nobody.
-        """
+    def note_outcomes(self) -> Noted:
+        """Credit what became of earlier releases to their URLs, hosts and runs. Each counts once, despite crashes."""
         noted, first_fetches, oldest_pending = Noted(), self._newly_finished_rows(), 0
-        observer = Observer(self._urls, self._stored, self._now, scope=self._scope, pause=self._wait)
+        corrections = Corrections(self._stored)
+        corrections.read_new()
+        applied = corrections.row_ids  # Those that come meanwhile may be too late for this reset, and stay.
+        observer = Observer(self._urls, self._stored, self._now, corrections, scope=self._scope, pause=self._wait)
         for observation in observer.observations():
             for key in observation.finished_keys if first_fetches else ():
                 first_fetches.pop(key, None)  # It was released, so it counts as an outcome.
-            self._note(observation, paused, noted)
+            self._note(observation, noted)
             oldest_pending = oldest_pending or observation.oldest_pending
         unreleased = Observation()
         for name in first_fetches.values():
             unreleased.hosts[name].first_fetches += 1
-        self._note(unreleased, paused, noted)
+        self._note(unreleased, noted)
 
         has_ended = noted.outcomes.finished or noted.outcomes.failed_again
         self.last = replace(self.last, touched_at=self._now if has_ended else min(self.last.touched_at, self._now))
         if oldest_pending:
             noted.untouched_for = self._now - max(oldest_pending, self.last.touched_at)
-        self._write(partial(write_last_reset, self._state, last=self.last))
+        noted.oldest_pending = oldest_pending
+
+        def store(conn: sa.Connection) -> None:
+            write_last_reset(self._state, conn, self.last)
+            if self._ctx:
+                add_to_day(self._state, conn, self._now, Day())  # so that the report knows the day as tracked
+            if self._ctx and self.has_every_host and applied:
+                corrections.delete(conn, applied)
+
+        self._write(store)
         return noted
 
     def known_hosts(self) -> Iterator[tuple[str, HostState]]:
@@ -162,7 +172,7 @@ class Ledger:
         observation = Observation()
         for name in self._scope.covered_names(name for name, host in self.known_hosts() if host.silent_since):
             observation.hosts[name].first_fetches = 1
-        self._note(observation, HostList((), subdomains=False), Noted())
+        self._note(observation, Noted())
 
     def note_slots(self, missed: Mapping[str, int], served: Collection[str]) -> None:
         """Store since when each host has `missed` slots, and which hosts have now been `served` those."""
@@ -179,7 +189,15 @@ class Ledger:
 
     def note_own_releases(self, run_id: int) -> None:
         """Count this run's releases as pending, until a later run looks at them."""
-        self._write(partial(_credit, self._state, finished=Counter({run_id: 0}), failed=Counter()))
+
+        def store(conn: sa.Connection) -> None:
+            for run in read_runs(self._state, conn, [run_id]):
+                pending = run.counts.rows_affected - run.outcomes.finished - run.outcomes.failed_again
+                change_facts(
+                    self._state, conn, run_id, partial(replace, outcomes=replace(run.outcomes, pending=pending))
+                )
+
+        self._write(store)
 
     def pass_over(self, refused: Sequence[Key]) -> None:
         """Send URLs that the server refused to the back of their hosts' lines, or they would take each run's turns."""
@@ -220,18 +238,18 @@ class Ledger:
         rows = self._urls.read(finished) if finished else UrlPage.empty()
         return dict(zip(rows.keys, rows.names, strict=True))
 
-    def _note(self, observation: Observation, paused: HostList, noted: Noted) -> None:
+    def _note(self, observation: Observation, noted: Noted) -> None:
         """Store one observation in one transaction, and add it to `noted`."""
-        news, excused = observation.hosts, paused.covered_names(observation.hosts)
+        news = observation.hosts
         failed = {
             key: Stored(crc, self._policy.after_failure(past, host, news[host], release.released_at), first)
-            for key, host, release, (crc, past, first) in observation.failed
-            if host not in excused
+            for key, host, release, (crc, past, first), is_revived in observation.failed
+            if not is_revived
         }
         for name in news.keys() & noted.earned_turns.keys():  # An earlier observation of this reset has heard from it.
             news[name].first_failed = 0
         changed, outages = {}, []
-        for name, before in self.hosts.read(news.keys() - excused - {""}).items():
+        for name, before in self.hosts.read(news.keys() - {""}).items():
             if (after := before.trusted(self._now).after(news[name])) != before:
                 changed[name] = after
             if before.silent_since != after.silent_since:
@@ -245,7 +263,7 @@ class Ledger:
             if self._state is self._stored:
                 add_to_day(self._state, conn, self._now, Day.of(observation, outages, self._now))
                 shorten_releases(self._state, conn, observation.still_open)
-                _credit(self._state, conn, observation.finished_by_run, observation.failed_by_run)
+                _credit(self._state, conn, observation)
 
         if changed or observation.still_open:
             self._write(store)
@@ -273,11 +291,17 @@ class Ledger:
         self._ctx.write(write)
 
 
-def _credit(state: State, conn: sa.Connection, finished: Counter[int], failed: Counter[int]) -> None:
+def _credit(state: State, conn: sa.Connection, observation: Observation) -> None:
     """Add to the outcomes of those runs that history still has."""
-    for run in read_runs(state, conn, {*finished, *failed}):
-        ended = run.outcomes.finished + finished[run.id], run.outcomes.failed_again + failed[run.id]
-        outcomes = Outcomes(*ended, pending=run.counts.rows_affected - sum(ended))
+    finished, failed, taken_back = observation.finished_by_run, observation.failed_by_run, observation.taken_back_by_run
+    for run in read_runs(state, conn, {*finished, *failed, *taken_back}):
+        # A run that was cut off has not counted its own releases.
+        before = run.outcomes if run.outcomes != Outcomes() else Outcomes(pending=run.counts.rows_affected)
+        outcomes = Outcomes(
+            finished=before.finished + finished[run.id],
+            failed_again=before.failed_again + failed[run.id],
+            pending=max(0, before.pending - finished[run.id] - failed[run.id] - taken_back[run.id]),
+        )
         change_facts(state, conn, run.id, partial(replace, outcomes=outcomes))
 
 

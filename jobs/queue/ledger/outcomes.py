@@ -1,12 +1,16 @@
 """Finding out what the crawler made of released URLs. Nothing is written here."""
 
+import json
+import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from jobs.db.key import Key
-from jobs.queue.ledger.urls import FailedUrls, Release, Stored, read_releases
+from jobs.db.key import Key, dump_keys, load_keys
+from jobs.queue.ledger.bulk import LARGEST_ID, temporary_database
+from jobs.queue.ledger.urls import Corrections, FailedUrls, Release, Stored, read_releases
 from jobs.queue.policy.records import CLOCK_SKEW, DAY, NO_PAST, HostNews
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.urls import KeysByState, UrlTable
@@ -24,6 +28,7 @@ class Ended(NamedTuple):
     host: str
     release: Release
     before: Stored  # its earlier failures, if it has had any
+    is_revived: bool = False
 
 
 @dataclass
@@ -37,6 +42,7 @@ class Observation:
     forgotten_keys: list[Key] = field(default_factory=list)  # whose stored failures are of no more use
     finished_by_run: Counter[int] = field(default_factory=Counter)
     failed_by_run: Counter[int] = field(default_factory=Counter)
+    taken_back_by_run: Counter[int] = field(default_factory=Counter)
     finished_by_first_release: Counter[int] = field(default_factory=Counter)
     oldest_pending: int = 0  # the time of its release
     still_open: dict[int, Release] = field(default_factory=dict)  # by the id of each row that has changed
@@ -62,11 +68,19 @@ class _LookedUp(NamedTuple):
 
 class Observer:
     def __init__(
-        self, urls: UrlTable, state: State, now: int, *, scope: HostList | None, pause: Callable[[], None]
+        self,
+        urls: UrlTable,
+        state: State,
+        now: int,
+        corrections: Corrections,
+        *,
+        scope: HostList | None,
+        pause: Callable[[], None],
     ) -> None:
         """Only the releases of the hosts in `scope` are looked at. `pause` is called between reads."""
         self._urls, self._state, self._now, self._scope, self._pause = urls, state, now, scope, pause
-        self._failed_urls = FailedUrls(state, urls.key)
+        self._failed_urls, self._corrections = FailedUrls(state, urls.key), corrections
+        self._skipped_urls = _SkippedUrls(urls, pause)
 
     def observations(self) -> Iterator[Observation]:
         """Look up every open release."""
@@ -101,17 +115,23 @@ class Observer:
         names = set(urls.values()) if self._scope is None else self._scope.covered_names(urls.values())
         keys = [key for key, host in urls.items() if host in names]
         states = self._urls.states_of(keys)
+        self._corrections.read_new()  # after the statuses, so that a URL which is being taken back has its correction
         ended = [key for key in keys if key not in states.pending]
         return _LookedUp(group, names, states, self._failed_urls.stored_under(ended))
 
     def _add(
         self, observation: Observation, row_id: int, release: Release, found: _LookedUp, gone: list[Ended]
     ) -> None:
-        _, names, states, stored = found
+        """Sort one release's URLs by what has become of them."""
+        (_, names, states, stored), corrections = found, self._corrections
         left, released_at, header = [], release.released_at, release.only([])
         for place, (key, host, crc) in enumerate(zip(release.keys, release.hosts, release.crcs, strict=True)):
             if host not in names:
                 left.append(place)
+                continue
+            correction = corrections.of(key, row_id) if corrections.by_key else None
+            if correction == "taken back":
+                observation.taken_back_by_run[release.run_id] += 1
                 continue
             news, before = observation.hosts[host], stored.get(key)
             if released_at > news.released_at:
@@ -125,7 +145,11 @@ class Observer:
             elif key in states.skipped or key in states.gone:
                 if before is None or crc != before.crc:
                     before = Stored(crc, NO_PAST, released_at)
-                (observation.add_failed if key in states.skipped else gone.append)(Ended(key, host, header, before))
+                url = Ended(key, host, header, before, correction == "revived")
+                if key in states.skipped:
+                    observation.add_failed(url)
+                else:
+                    gone.append(url)
             else:
                 observation.add_finished(key, host, header, before)
                 if before:
@@ -136,18 +160,48 @@ class Observer:
             observation.still_open[row_id] = release.only(left)
 
     def _with_gone(self, observation: Observation, gone: list[Ended]) -> Observation:
-        """A row that is gone is finished, as some crawlers delete what they have fetched. But `REPLACE INTO` gives a
-        URL that is skipped again a new key. Finding those takes a pass, since the URL column may have no index.
+        """Add the URLs whose rows are gone. Such a URL is finished, as some crawlers delete what they have fetched.
+
+        But `REPLACE INTO` gives a URL that is skipped again a new key, so it is first looked for among those.
         """
-        crcs, new_keys = {url.before.crc for url in gone}, {}
-        for page in self._urls.skipped_pages()(None, self._urls.last_key()) if gone else ():
-            self._pause()
-            rows = zip(page.keys, page.names, page.url_crcs, strict=True)
-            new_keys.update({(name, crc): key for key, name, crc in rows if crc in crcs})
+        new_keys = self._skipped_urls.find([url.before.crc for url in gone]) if gone else {}
         for url in gone:
             observation.forgotten_keys.append(url.key)
             if (url.host, url.before.crc) in new_keys:
                 observation.add_failed(url._replace(key=new_keys.pop((url.host, url.before.crc))))
             else:
-                observation.add_finished(*url)
+                observation.add_finished(url.key, url.host, url.release, url.before)
         return observation
+
+
+class _SkippedUrls:
+    """An index of the skipped URLs by their checksums, in a temporary SQLite file. The URL column may have none."""
+
+    def __init__(self, urls: UrlTable, pause: Callable[[], None]) -> None:
+        self._urls, self._pause = urls, pause
+        self._read_until: Key | None = None
+
+    def find(self, crcs: Sequence[int]) -> dict[tuple[str, int], Key]:
+        """Find the keys of the skipped URLs with these checksums, by their hosts and checksums."""
+        self._read_new_rows()
+        query = "SELECT host, crc, key FROM urls WHERE crc IN (SELECT value FROM json_each(?))"
+        rows = self._index.execute(query, [json.dumps(crcs)])
+        return {(host, crc): key if isinstance(key, int) else load_keys(key)[0] for host, crc, key in rows}
+
+    def _read_new_rows(self) -> None:
+        """The first call goes through the table. Later ones read only the rows that have come since."""
+        last_key = self._urls.last_key()
+        for page in self._urls.skipped_pages()(self._read_until, last_key) if last_key is not None else ():
+            self._pause()
+            are_integers = self._urls.key.is_integer and max(page.keys, default=0) <= LARGEST_ID
+            keys = page.keys if are_integers else [dump_keys([key]) for key in page.keys]
+            rows = zip(page.url_crcs, page.names, keys, strict=True)
+            self._index.executemany("INSERT INTO urls VALUES (?, ?, ?)", rows)
+        self._index.execute("CREATE INDEX IF NOT EXISTS by_crc ON urls (crc)")
+        self._read_until = last_key
+
+    @cached_property
+    def _index(self) -> sqlite3.Connection:
+        index = temporary_database(self)
+        index.execute("CREATE TABLE urls (crc, host, key)")
+        return index

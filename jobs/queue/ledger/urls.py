@@ -3,12 +3,15 @@
 `recrawl_releases` has those whose outcome is not known yet. Each batch appends one row in its own transaction, and a
 later reset looks up just these URLs. `recrawl_failed_urls` has the past of each URL whose retry has failed, until that
 URL is finished.
+
+A command that corrects a release must not change a row that a reset may be rewriting. So it appends a row too, whose
+`run_id` says which kind of correction it is.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
@@ -22,6 +25,9 @@ from jobs.state.tables import State
 
 _COLUMNS = ("key_id", "url_crc", *Past._fields, "first_released_at")
 _ROWS_PER_READ = 10
+# A release that was taken back has no outcome. One that was revived has, but its failure is not held against the URL.
+Correction = Literal["taken back", "revived"]
+_RUN_IDS: dict[Correction, int] = {"taken back": 0, "revived": -1}
 
 
 class Stored(NamedTuple):
@@ -132,7 +138,7 @@ def add_release(state: State, conn: sa.Connection, release: Release) -> None:
 def read_releases(state: State) -> Iterator[tuple[int, Release]]:
     """Read the open releases, each with the id of its row, oldest first."""
     table = state.table(OPEN_RELEASES)
-    for ids in id_pages(state, table.c.id, state.ours(table), _ROWS_PER_READ):
+    for ids in id_pages(state, table.c.id, state.ours(table) & (table.c.run_id > 0), _ROWS_PER_READ):
         with state.database.connect() as conn:
             rows = conn.execute(table.select().where(table.c.id.in_(ids)).order_by(table.c.id)).all()
         for row in rows:
@@ -148,6 +154,42 @@ def shorten_releases(state: State, conn: sa.Connection, still_open: dict[int, Re
     for row_id, release in still_open.items():
         if release.keys:
             conn.execute(table.update().where(table.c.id == row_id).values(_lists(release)))
+
+
+def add_correction(state: State, conn: sa.Connection, kind: Correction, keys: Sequence[Key]) -> None:
+    """Correct each release of these keys that is open now."""
+    if keys:
+        lists = {"key_list": dump_keys(keys), "host_list": "null", "crc_list": "null"}
+        state.insert(conn, state.table(OPEN_RELEASES), run_id=_RUN_IDS[kind], **lists)
+
+
+class Corrections:
+    """The corrections that are stored. Each applies to the releases whose rows came before its own."""
+
+    def __init__(self, state: State) -> None:
+        self._state, self._table = state, state.table(OPEN_RELEASES)
+        self._row_ids: set[int] = set()
+        self.by_key: dict[Key, tuple[int, Correction]] = {}  # the latest, with the id of its row
+
+    def read_new(self) -> None:
+        c, kinds = self._table.c, {run_id: kind for kind, run_id in _RUN_IDS.items()}
+        with self._state.database.connect() as conn:
+            stored = set(conn.scalars(sa.select(c.id).where(self._state.ours(self._table), c.run_id <= 0)))
+            for row_id in sorted(stored - self._row_ids):
+                for run_id, key_list in conn.execute(sa.select(c.run_id, c.key_list).where(c.id == row_id)):
+                    self.by_key |= dict.fromkeys(load_keys(key_list), (row_id, kinds[run_id]))
+        self._row_ids |= stored
+
+    def of(self, key: Key, release_row_id: int) -> Correction | None:
+        row_id, kind = self.by_key.get(key, (0, None))
+        return kind if row_id > release_row_id else None
+
+    def delete(self, conn: sa.Connection, row_ids: Collection[int]) -> None:
+        conn.execute(self._table.delete().where(self._table.c.id.in_(row_ids)))
+
+    @property
+    def row_ids(self) -> frozenset[int]:
+        return frozenset(self._row_ids)
 
 
 def _lists(release: Release) -> dict[str, str]:

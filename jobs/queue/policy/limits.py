@@ -49,6 +49,8 @@ class Policy:
         return max([0, *self.limits.backoff, *waits, *(self.probing if isinstance(self.probing, tuple) else ())])
 
     def limits_for(self, host: str, error: str) -> RetryLimits:
+        if not self.rules:
+            return self.limits
         places = self.rules.matching(host, error)
         if places not in self._limits_by_rules:
             self._limits_by_rules[places] = self._under_rules(places)

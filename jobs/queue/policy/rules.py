@@ -17,6 +17,15 @@ from jobs.queue.policy.records import CLOCK_SKEW, DAY, HOUR, HostNews, HostState
 
 Reason = Literal["rule", "paused", "parked", "cooldown", "backoff", "probing", "host_limit"]
 REASONS: tuple[Reason, ...] = get_args(Reason)  # Where several apply, the first counts.
+HELD_WORDS: Mapping[str, str] = {
+    "rule": "by a rule",
+    "paused": "on a paused host",
+    "parked": "parked",
+    "cooldown": "on a cooling host",
+    "backoff": "in backoff",
+    "probing": "waiting for their slot",
+    "host_limit": "over their host's cap",
+}
 
 NEWEST_ROWS = 5000  # among which a first fetch counts as a success
 # How long a host has been silent, and the time from one of its URLs' slots to the next.
@@ -112,4 +121,5 @@ def by_reason(held: Mapping[str, int]) -> dict[str, int]:
 
 
 def held_text(held: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {reason}" for reason, count in by_reason(held).items() if count)
+    """Say in words how many URLs are held for each reason."""
+    return ", ".join(f"{count:,} {HELD_WORDS[reason]}" for reason, count in by_reason(held).items() if count)

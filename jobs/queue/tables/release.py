@@ -48,15 +48,18 @@ def release_change(table: Table, key: KeyIndex, statuses: Statuses, in_scope: Co
 def verify_release(table: Table, status: Column, settings: UrlTableSettings) -> None:
     """Have the server read the pieces of SQL that the settings may hold."""
     if settings.urls_where:
-        _plan(table, "RECRAWL_URLS_WHERE", sa.select(status).where(users_condition(settings.urls_where)))
+        ask_for_a_plan(table, "RECRAWL_URLS_WHERE", sa.select(status).where(users_condition(settings.urls_where)))
     if settings.urls_url_sql:
-        _plan(table, "RECRAWL_URLS_URL_SQL", sa.select(sa.func.substr(users_url(settings.urls_url_sql), 1, 1), status))
+        ask_for_a_plan(
+            table, "RECRAWL_URLS_URL_SQL", sa.select(sa.func.substr(users_url(settings.urls_url_sql), 1, 1), status)
+        )
     if settings.urls_set:
         update = WriteStatement(table, Update(assignments=settings.urls_set), sa.literal_column("1 = 0"))
-        _plan(table, "RECRAWL_URLS_SET", update)
+        ask_for_a_plan(table, "RECRAWL_URLS_SET", update)
 
 
-def _plan(table: Table, variable: str, statement: sa.Executable) -> None:
+def ask_for_a_plan(table: Table, variable: str, statement: sa.Executable) -> None:
+    """Have the server plan a statement with a user's SQL in it. `variable` says where that came from."""
     try:
         with table.database.connect() as conn:
             explain(conn, statement)

@@ -120,6 +120,10 @@ class UrlTable:
             return partial(self.reader().pages, of_hosts & without_index(self.matches), None)
         return partial(self.reader().pages, self.matches, self.release.ordered_index)
 
+    def pending_pages(self) -> Iterator[UrlPage]:
+        last_key = Pager(self.table, self.key, sa.true()).last_key()
+        return self.reader().pages(self.statuses.is_pending & self.in_scope, None, None, last_key)
+
     def pages_of_every_row(self) -> Iterator[UrlPage]:
         return self.reader().pages(sa.true(), None, None, self.last_key())
 
