@@ -22,7 +22,10 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: bench-speed bench-retries
+bench: bench-speed bench-retries bench-commands
+
+bench-commands: .venv/has-postgres
+	$(BIN)/python -m benchmarks.commands $(ARGS)
 
 bench-speed: .venv/has-test .venv/has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -13,12 +13,19 @@ from tests.support.processes import EXECUTABLE
 CRON_LINE = "UPDATE urls SET visited = 0 WHERE visited = -1"
 
 
-def recrawl(crawl, job="reset", launcher=(EXECUTABLE,), **variables):
-    run, peak = crawl.start("run", job, "--json", launcher=launcher, **variables), 0
-    while run.code is None:
+def peak_megabytes(process):
+    """Wait for a process to end, and give the most memory that it had."""
+    peak = 0
+    while process.code is None:
         with suppress(OSError, TypeError):  # it has just exited
-            peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{run.pid}/status").read_text())[1]) / 1024
+            peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
         time.sleep(0.05)
+    return peak
+
+
+def recrawl(crawl, job="reset", launcher=(EXECUTABLE,), **variables):
+    run = crawl.start("run", job, "--json", launcher=launcher, **variables)
+    peak = peak_megabytes(run)
     assert run.code == 0, run.err
     return run.json["duration_seconds"], run.json["rows_affected"], peak
 

@@ -41,10 +41,12 @@ def fill(crawl, rows):
     )
     crawl.sql("CREATE TABLE digits (n INT PRIMARY KEY)")
     crawl.insert("digits", "n", [(n,) for n in range(1000)])
+    parts = ["'https://h'", f"(i % {HOSTS})", "'.example/page/'", "i"]
+    url = f"CONCAT({', '.join(parts)})" if crawl.server else " || ".join(parts)
     for start in range(1, rows, 100_000):
         crawl.sql(
             f"INSERT INTO urls (id, url, visited) "
-            f"SELECT i, CONCAT('https://h', MOD(i, {HOSTS}), '.example/page/', i), 1 "
+            f"SELECT i, {url}, 1 "
             f"FROM (SELECT {start} + a.n * 1000 + b.n AS i FROM digits a, digits b WHERE a.n < 100) numbers ORDER BY i"
         )
     crawl.sql("CREATE UNIQUE INDEX by_url ON urls (url)")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from config.jobfiles.options import Options
 from config.jobfiles.sql_refusals import VERBS, WRITING_VERBS, check_statement, created_program
@@ -101,15 +102,23 @@ def _split(pieces: list[Piece], family: Family) -> Iterator[list[Piece]]:
 def _between_semicolons(pieces: list[Piece], family: Family) -> Iterator[list[Piece]]:
     """Cut at each semicolon that is not between a BEGIN and its END, and drop the comments at either end."""
     part: list[Piece] = []
-    for piece in pieces:
-        if piece.text != ";" or _is_inside_a_body(_tokens(part), family):
-            part.append(piece)
-        else:
-            yield from _trimmed(part, family)
+    depth = 0
+    for segment in _ending_in_semicolons(pieces):
+        tokens = _tokens(segment)
+        if depth or _may_have_a_body(tokens, family):
+            depth = max(0, depth + _bodies_opened(tokens, before=";" if depth else ""))
+        part += segment
+        if not depth:
+            yield from _trimmed(part[:-1] if part[-1].text == ";" else part, family)
             part = []
-    if _is_inside_a_body(tokens := _tokens(part), family):
-        raise LineError(tokens[0].line, "this BEGIN has no END. Add one, or write `BEGIN;` to start a transaction.")
-    yield from _trimmed(part, family)
+    if depth:
+        first = _tokens(part)[0]
+        raise LineError(first.line, "this BEGIN has no END. Add one, or write `BEGIN;` to start a transaction.")
+
+
+def _ending_in_semicolons(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    ends = [index + 1 for index, piece in enumerate(pieces) if piece.text == ";"]
+    return filter(None, (pieces[start:end] for start, end in pairwise([0, *ends, len(pieces)])))
 
 
 def _trimmed(part: list[Piece], family: Family) -> Iterator[list[Piece]]:
@@ -128,17 +137,20 @@ def _starts_a_body(tokens: list[Piece], family: Family) -> bool:
     return family == "mysql" and (is_labelled or (words[:1] == ["BEGIN"] and words[1:] not in ([], ["WORK"])))
 
 
-def _is_inside_a_body(tokens: list[Piece], family: Family) -> bool:
-    """BEGIN and END may also be columns. As keywords, the first precedes a statement, and the second follows one."""
-    if not (_starts_a_body(tokens, family) or created_program([token.word for token in tokens[:14]])):
-        return False
-    words, depth = ["", *(token.word for token in tokens), "", ""], 0
-    for before, word, after, then in zip(words, words[1:], words[2:], words[3:], strict=False):
-        if word == "BEGIN" and before != ".":
-            depth += not before or after.partition(" ")[0] in _AFTER_A_BEGIN or then == ":"
-        elif word == "END" and before in (";", "BEGIN", "ATOMIC") and after not in _AFTER_AN_INNER_END:
+def _may_have_a_body(tokens: list[Piece], family: Family) -> bool:
+    opening = [token for token in tokens[:14] if token.text != ";"]
+    return _starts_a_body(opening, family) or bool(created_program([token.word for token in opening]))
+
+
+def _bodies_opened(tokens: list[Piece], *, before: str) -> int:
+    """Count BEGINs less ENDs. Both may be columns too, but as keywords they precede and follow a statement."""
+    words, depth = [before, *(token.word for token in tokens), "", ""], 0
+    for last, word, after, then in zip(words, words[1:], words[2:], words[3:], strict=False):
+        if word == "BEGIN" and last != ".":
+            depth += not last or after.partition(" ")[0] in _AFTER_A_BEGIN or then == ":"
+        elif word == "END" and last in (";", "BEGIN", "ATOMIC") and after not in _AFTER_AN_INNER_END:
             depth -= 1
-    return depth > 0
+    return depth
 
 
 def _inside_of_body(part: list[Piece]) -> list[Piece]:

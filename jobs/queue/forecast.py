@@ -13,7 +13,7 @@ from jobs.queue.crawl_queue import CrawlQueue
 from jobs.queue.ledger.ledger import Ledger, Noted
 from jobs.queue.policy.limits import RetryLimits
 from jobs.queue.policy.records import UNKNOWN_HOST, HostState, Past, UpOrDown
-from jobs.queue.policy.rules import Allowance, Reason, backoff_end, next_probe, next_slot, slot_period
+from jobs.queue.policy.rules import Allowance, Reason, backoff_end, next_probe, next_slot
 from jobs.queue.release_times import NEVER, RunTimes, run_of_its_slot
 from jobs.queue.reset import Request, prepare_survey
 from jobs.queue.survey import JudgedPage
@@ -155,13 +155,10 @@ class Forecast:
 
     def _latest_run(self, url: JudgedUrl, host: HostOutlook) -> int:
         resets, allowance, cap = self._resets, host.allowance, self.limits(url).max_per_host
-        next_reset = resets.first_from(self._now)
         # Under a cap, the URL that has waited longest goes first. So each of the others can go ahead of it only once.
         delay = max(0, host.urls - 1) // cap if cap and url.name else 0
-        if url.reason is None and not url.past.failures:  # A URL that becomes due meanwhile would rank after it.
-            keeps_its_period = allowance and slot_period(host.if_it_fails, next_reset) == allowance.period
-            if allowance is None or (keeps_its_period and not delay):
-                return next_reset
+        if url.reason is None and allowance is None and not url.past.failures:  # A URL that becomes due ranks after it.
+            return resets.first_from(self._now)
 
         wait_end, pause_end, cooldown_end = self._ends_of_holds(url)
         free_at = max(wait_end, pause_end, cooldown_end)
@@ -169,6 +166,7 @@ class Forecast:
             is_requeued = self.queue.settings.cooldown_requeue and not cap and free_at == cooldown_end > self._now
             requeue = self._requeues.first_from(free_at) if is_requeued else NEVER
             return min(requeue, resets.later(resets.first_from(free_at), delay))
+        # Only its slot is certain, because another URL may take a turn from it.
         # A slot that falls in a cooldown is made up, but not one that falls in a backoff or in a pause.
         due_at = max(wait_end, pause_end)
         after = due_at if due_at > self._now else allowance.slots_since

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from operator import or_
 
 from config.jobfiles.sql_blocks import PROGRAM
@@ -81,7 +81,7 @@ class Planner:
                 reached = Tracer(self._catalogue, self._declared).of_tables([form.table.casefold()], {"delete"})
                 if not reached.overlaps(Footprint(frozenset([name]))):
                     continue  # It only reads the URL table.
-            elif isinstance(form, Parts) and not (self._calls_hidden_code(statement) or self._shares_state()):
+            elif isinstance(form, Parts) and not (self._calls_hidden_code(statement) or self._shares_state):
                 if retry_on_lock(partial(vetting.matches_a_row, held, form)):
                     return f"{where} matches some"
                 continue
@@ -216,8 +216,9 @@ class Planner:
             raise MappingError(f"{self._place_of(statement)}: it has `batches: on`, but {mode.reason}. {advice}")
 
     def _has_a_session(self) -> bool:
-        return len(self._script.blocks) > 1 and self._shares_state()
+        return len(self._script.blocks) > 1 and self._shares_state
 
+    @cached_property
     def _shares_state(self) -> bool:
         """Whether its steps may share state. A procedure or a function may, unless the user has asked for batches."""
         statements = self._script.statements

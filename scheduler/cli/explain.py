@@ -36,6 +36,7 @@ _WHY_HELD: dict[Reason, str] = {
     "host_limit": "They wait for their turn under the host's cap.",
 }
 _SOONER: dict[Reason | None, str] = {
+    None: "no other URL of its host gets ahead of it",
     "paused": "the host is resumed",
     "cooldown": "the cooldown is cleared",
     "backoff": "you revive it",
@@ -94,7 +95,8 @@ def _explained(row: single_urls.Explanation, connected: Connected, times: Times)
         yield f"Its error is: {row.error}"
     yield from (f"The rule at line {line} of {settings.retry_rules} applies." for line in row.rules)
     if row.next_release_at:
-        sooner = f", and sooner if {_SOONER[row.reason]}" if row.reason in _SOONER else ""
+        is_next = row.next_release_at == settings.reset_schedule.next_after(times.now)
+        sooner = "" if is_next else f", and sooner if {_SOONER[row.reason]}"
         yield f"It is released at {times.in_sentence(row.next_release_at)} at the latest{sooner}."
         if row.reason in ("backoff", "probing") and row.host:
             yield f"To release the host's URLs now: recrawl run reset --force --host {shlex.quote(row.host)}"

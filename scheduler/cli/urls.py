@@ -119,10 +119,6 @@ def mark(
     if error:
         session.remark("error", error.message)
         return interruption.exit_status or error.exit_status
-    if run.last_try.rows_locked:
-        locked = counted(run.last_try.rows_locked, "row")
-        session.remark("error", f"Another transaction held {locked} throughout. Run the command again.")
-        return 1
     return 0
 
 

@@ -9,13 +9,20 @@ from datetime import timedelta
 
 import pytest
 
+from jobs.admin import listing
+from jobs.admin.mark import MarkJob
+from jobs.admin.single_urls import explain, revive
 from jobs.queue import judge
+from jobs.queue.forecast import Forecast
+from jobs.queue.reset import ResetJob
+from jobs.queue.tables.hosts import Host
 from jobs.sweep import loop, pace, pages
 from tests.conftest import server_of
 from tests.support.crawl import Crawl, NoRest
 from tests.support.setups import HOSTS, PENDING, AfterBatches, Killed, World, draw
 
 HOURS_BETWEEN_RESETS = (1, 3, 9, 26, 50)
+RUNS_FOLLOWED = 12
 
 
 def pytest_generate_tests(metafunc):
@@ -29,8 +36,6 @@ def world(seed, tmp_path, monkeypatch):
     # So that a small table takes many batches and pages.
     monkeypatch.setattr(pace, "_LARGEST_BATCH", setup.batch)
     monkeypatch.setattr(pages, "PAGE_ROWS", 25)
-    if setup.locks_rows:
-        monkeypatch.setattr(loop, "LOCK_PATIENCE", 0)
     with Crawl(server_of(setup.kind), tmp_path) as crawl:
         crawl.install()
         with World(crawl, setup, tmp_path) as world:
@@ -53,6 +58,88 @@ def test_the_reset_does_all_of_its_work(world):
         world.fetch()
         if setup.runs_for_one_host and chance.random() < 0.5:
             check_reset_of_one_host(world, chance.choice(HOSTS))
+
+
+def test_what_recrawl_predicts_comes_true(world):
+    if world.setup.key == "none":  # Only the plain reset works on such a table.
+        check_reset(world)
+        return
+    chance = world.chance
+    for hours in chance.sample(HOURS_BETWEEN_RESETS, 2):
+        world.now += timedelta(hours=hours)
+        world.runner().run_now(world.queue.job("reset"))
+        world.fetch()
+    world.now += timedelta(minutes=chance.choice([0, 20, 58]))
+    if world.setup.has_cooldowns:
+        world.cool(chance.choice(HOSTS))
+    if world.setup.pauses_hosts:
+        world.pause(chance.choice(HOSTS))
+    for check in (check_force, check_taking_back, check_revive):
+        with world.undone_afterwards():
+            check(world)
+    check_release_times(world)
+
+
+def check_force(world):
+    before, job = world.skipped(), ResetJob(world.queue.with_rules, is_forced=True)
+    predicted, run = world.runner().dry_run(job), world.runner().run_now(job)
+    assert_as_predicted(run, predicted)
+    left = world.skipped()
+    used_of_caps = assert_no_hold_is_broken(world, before, before.keys() - left.keys(), Counter())
+    used_of_caps.update(world.cap_of(before[n])[0] for n in world.refused & before.keys())
+    for n in left.keys() - world.refused:
+        group, cap = world.cap_of(left[n])
+        is_capped = cap is not None and used_of_caps[group] >= cap
+        own_holds = ("rule", "paused", "parked", "cooldown")
+        assert is_capped or any(is_true(world, left[n], reason, used_of_caps) for reason in own_holds), left[n]
+
+
+def check_taking_back(world):
+    """A host's URLs are released and taken back. The next reset then knows no more failures than before."""
+    queue, host, reset = world.queue.with_rules, world.chance.choice(HOSTS[:3]), world.queue.job("reset")
+
+    def failures():
+        failed_again = sum(row.failed_again for row in listing.hosts(Forecast(queue, world.now)))
+        return failed_again, {n: row.attempts for n, row in world.listed().items() if n in before}
+
+    before = world.skipped()
+    counted_before = failures()
+    world.runner().run_now(ResetJob(queue, is_forced=True), only_host=host)
+    run = world.runner().run_unrecorded(MarkJob.by_hosts(queue, queue.host_list([Host(host)])))
+    assert run.state == "success" and before.keys() <= world.skipped().keys()
+    assert failures() == counted_before
+    world.runner().run_now(reset, only_host="unknown.example")
+    assert failures() == counted_before
+
+
+def check_revive(world):
+    queue = world.queue.with_rules
+    for row in [row for row in world.listed().values() if row.reason == "parked"][:3]:
+        assert [each.reason for each in explain(queue, row.url, world.now)] == ["parked"]
+        assert revive(queue, named=[row.url], hosts=queue.host_list([]), since=None, dry_run=False) == 1
+        [revived] = explain(queue, row.url, world.now)
+        assert revived.reason not in ("parked", "backoff") and revived.attempts == 0
+
+
+def check_release_times(world):
+    """The crawler fails every URL. A run is made in the next hour, or only at the next promised time."""
+    if has_caps(world):  # Under a cap, a URL that is skipped for the first time goes ahead of the others.
+        world.fetch(fails_all=True)
+    listed = world.listed()
+    assert all((row.next_release_at is None) == (row.reason in ("rule", "parked")) for row in listed.values())
+    promised = {n: row.next_release_at for n, row in listed.items() if row.next_release_at and n not in world.refused}
+    for _ in range(RUNS_FOLLOWED):
+        world.fetch(fails_all=True)
+        world.now = world.now.replace(minute=0) + timedelta(hours=1)
+        if promised and not has_caps(world) and world.chance.random() < 0.7:
+            world.now = min(promised.values())
+        for job in ("reset", "cooldown")[: 1 + world.setup.has_cooldowns]:
+            world.runner().run_now(world.queue.job(job))
+        skipped = world.skipped()
+        promised = {n: time for n, time in promised.items() if n in skipped}
+        assert {n: listed[n] for n, time in promised.items() if time <= world.now} == {}
+        if not promised:
+            break
 
 
 def check_reset(world):
@@ -135,7 +222,8 @@ def run_to_its_end(world, job, locked, cuts):
         raise Killed
 
     run = None
-    with world.locking(locked) if locked else nullcontext():
+    with world.locking(locked) if locked else nullcontext(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loop, "LOCK_PATIENCE", 0 if locked else loop.LOCK_PATIENCE)
         for how, batches in [*cuts, (None, 0)]:
             stop = NoRest()
             run = world.try_once(job, AfterBatches(batches, stop.set if how == "stop" else kill), stop)

@@ -109,7 +109,7 @@ def test_a_cooldown_spends_no_attempts_and_revive_undoes_an_outage(crawl):
     for selection, keys in [([f"{A}2"], [2]), (["--since", "2027-01-04"], [2, 4]), (["--host", "b.example"], [3])]:
         crawl.cli("revive", *selection)
         assert set(keys) <= set(released_on(crawl, [START + 9 * DAY])[0]) <= {2, 3, 4}
-    assert crawl.report("revive", "--all")["revived"] == 3 and crawl.statuses() == [-1] * 4
+    assert crawl.report("revive", "--all")["revived"] == 4 and crawl.statuses() == [-1] * 4
     assert crawl.report("revive", code=2)["error"]["code"] == "usage"
 
 

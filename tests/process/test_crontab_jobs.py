@@ -55,7 +55,7 @@ def test_a_line_with_redirections_runs_and_shows_everywhere(crawl, crontab, tmp_
     assert wait_for(lambda: daemon.metric("recrawl_job_last_success_timestamp_seconds", job_name="old"))
     assert list(crawl.report("schedule")["jobs"]) == ["reset", "old", "bad"]
     warning = "Line 3 (old) looks like the old reset script"
-    assert warning in crawl.cli("check", reset_schedule=None).out and warning not in crawl.cli("check").out
+    assert warning in crawl.cli("check", reset_schedule="@daily").out and warning not in crawl.cli("check").out
     crawl.cli("pause", "bad")
     wait_for(lambda: daemon.metric("recrawl_job_paused", job_name="bad"))
 

@@ -81,7 +81,7 @@ def test_crontab_jobs_alone_have_a_status(crawl, tmp_path):
     wait_for(lambda: crawl.report("status")["problems"])
     (tmp_path / "crontab").unlink()  # as on another host
     done = crawl.cli("status", "--check", code=1)
-    assert "backup is failing" in done.out and "does not use the daemon's RECRAWL_CRONTAB" in done.err
+    assert "backup is failing" in done.out and "RECRAWL_CRONTAB is unset here" in done.err
 
 
 @first_install
@@ -97,7 +97,7 @@ def test_rows_outside_the_filter_are_shown(crawl):
 
 
 @only("sqlite")
-def test_a_shell_without_the_daemons_settings_is_warned_and_not_misled(crawl):
+def test_a_shell_takes_the_daemons_settings_and_is_warned_where_its_own_differ(crawl):
     policy = {"retry_max_attempts": 1, "reset_schedule": RARELY}
     crawl.create([-1]).with_cooldowns().run(**policy)
     crawl.sql("UPDATE urls SET visited = -1")
@@ -112,12 +112,12 @@ def test_a_shell_without_the_daemons_settings_is_warned_and_not_misled(crawl):
     commands = f"status,history,hosts,urls,explain {URL},pause reset,resume reset,migrate,migrate --sql,mark skipped 1"
     commands += ",cooldown list,cooldown add a.example --for 1h,cooldown remove a.example,revive --all --dry-run"
     for command in (*commands.split(","), "run reset --dry-run"):
-        warning = crawl.cli(*command.split()).err
-        assert "RECRAWL_RETRY_MAX_ATTEMPTS is `off` here and `1` there" in warning, command
-        assert "RECRAWL_RESET_SCHEDULE" in warning and "RECRAWL_URLS" not in warning
-    assert "RECRAWL_RETRY_MAX_ATTEMPTS is `off` here" in crawl.cli("check").out
-    [event] = map(json.loads, crawl.cli("history", log_format="json").err.splitlines())
-    assert sorted(event["variables"]) == ["RECRAWL_RESET_SCHEDULE", "RECRAWL_RETRY_MAX_ATTEMPTS"]
+        warning = crawl.cli(*command.split(), retry_max_attempts=7).err
+        assert "RECRAWL_RETRY_MAX_ATTEMPTS is `7` here and `1` there" in warning, command
+        assert "RECRAWL_RESET_SCHEDULE" not in warning
+    assert "RECRAWL_RETRY_MAX_ATTEMPTS is `7` here" in crawl.cli("check", retry_max_attempts=7).out
+    [event] = map(json.loads, crawl.cli("history", log_format="json", retry_max_attempts=7).err.splitlines())
+    assert event["variables"] == ["RECRAWL_RETRY_MAX_ATTEMPTS"]
     run = crawl.report("run", "reset")
     assert (run["rows_affected"], run["held"]["parked"]) == (0, 1)
     # What the shell sets stands, and a script is not stopped by a question.
@@ -171,7 +171,7 @@ def test_outcomes_and_a_host_that_is_down_are_shown(crawl):
     crawl.run()
     outcomes = f"1 finished, {released - 1} failed again, 0 pending"
     status = crawl.cli("status").out
-    assert outcomes in status and "1 silent" in status and outcomes in crawl.cli("history").out
+    assert outcomes in status and "1 with no row finished" in status and outcomes in crawl.cli("history").out
     assert crawl.report("status")["hosts_down"] == 1 and crawl.report("hosts")["hosts"][0]["state"] == "down"
     held = crawl.report("urls", "--held", "probing")["urls"]
     text = crawl.cli("explain", held[0]["url"]).out

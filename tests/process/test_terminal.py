@@ -225,7 +225,7 @@ def test_hosts_says_since_when_a_host_is_silent(crawl):
     crawl.settings |= {"retry_probe": "4h", "reset_schedule": "@hourly"}
     crawl.run()
     crawl.sql("UPDATE urls SET visited = -1")
-    assert "No row has finished since" in on_a_screen(crawl, "hosts").raw
+    assert "failing since" in on_a_screen(crawl, "hosts").raw
 
 
 def test_escape_sequences_stay_text_in_a_piped_csv(crawl):

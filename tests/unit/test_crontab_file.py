@@ -244,3 +244,9 @@ def test_options_that_contradict_each_other_are_refused(text):
 def test_a_remark_is_not_taken_for_a_line_that_is_commented_out(remark):
     [command] = parse(f"# name: backup\n# replicas: one\n{remark}\n@daily true")
     assert command.name == "backup" and command.needs_a_lease
+
+
+def test_a_crontab_has_at_most_a_thousand_jobs():
+    text = "".join(f"0 5 * * * echo {number}\n" for number in range(45_000))
+    with pytest.raises(SettingsError, match="line 1001: a crontab may have 1,000 jobs"):
+        parse_crontab(text, UTC, Path("crontab"))

@@ -20,7 +20,6 @@ from scheduler.daemon import alerting
 from scheduler.notify.rules import due, first_seen, grace_begins
 from scheduler.notify.trouble import DATABASE, AllClear, Trouble, assess
 from scheduler.observe import gauges
-from scheduler.observe.own_runs import OwnRuns
 from scheduler.observe.view import DaemonView, DatabaseView
 from tests.support.processes import environment
 
@@ -82,7 +81,7 @@ def test_status_the_gauges_the_messages_and_the_heartbeat_agree(tmp_path, monkey
     assert [problem.kind for problem in status.problems] == ([trouble] if trouble else [])
     assert status.is_healthy == (not trouble)
 
-    collected = gauges.Gauges(lambda: replace(view, jobs=[job]), OwnRuns(), queue="").collect()
+    collected = gauges.Gauges(lambda: replace(view, jobs=[job]), queue="").collect()
     shown = {each.name: each.samples[0].value for each in collected if each.samples}
     assert shown["recrawl_job_failing"] == (trouble == "failing")
     assert (shown["recrawl_job_overdue_seconds"] > 0) == (trouble in ("failing", "overdue"))
