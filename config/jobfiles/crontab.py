@@ -80,6 +80,16 @@ def read_crontab(path: Path, zone: tzinfo, reserved_names: Collection[str] = ())
 
 
 def parse_crontab(text: str, default_zone: tzinfo, path: Path, reserved_names: Collection[str] = ()) -> Crontab:
+    crontab, problems = scan_crontab(text, default_zone, path, reserved_names)
+    if problems:
+        raise SettingsError("\n".join(problems))
+    return crontab
+
+
+def scan_crontab(
+    text: str, default_zone: tzinfo, path: Path, reserved_names: Collection[str]
+) -> tuple[Crontab, list[str]]:
+    """Read the lines that can be used, and say what is wrong with each of the others."""
     reader, problems, warnings = _Reader(default_zone, path, reserved_names), [], []
     lines = [*split_lines(text), ""]
     for number, line in enumerate(lines, start=1):
@@ -95,14 +105,12 @@ def parse_crontab(text: str, default_zone: tzinfo, path: Path, reserved_names: C
             raise SettingsError(f"{where}: a crontab may have {_MOST_JOBS:,} jobs. Leave the others in cron.")
         if len(problems) == MOST_PROBLEMS:
             break
-    if problems:
-        raise SettingsError("\n".join(problems))
     commands = tuple(reader.commands.values())
     if not commands:
         warnings.append(f"RECRAWL_CRONTAB: {path} holds no job.")
     if any(command.variables.get("RANDOM_DELAY") for command in commands):
         warnings.append(f"RECRAWL_CRONTAB: {path} sets RANDOM_DELAY, but no job is delayed. Choose other minutes.")
-    return Crontab(commands, tuple(warnings))
+    return Crontab(commands, tuple(warnings)), problems
 
 
 class _Reader:

@@ -79,7 +79,7 @@ def migrate(database: Database, schema: str | None, *, is_confirmed: bool = Fals
         if lacks_tables(revision) and not is_confirmed:
             refuse_to_stop_subscribers(database, schema)
         try:
-            with _changing_tables(database, schema) as conn:
+            with changing_tables(database, schema) as conn:
                 if revision or _has_tables_of_an_earlier_release(conn, schema):
                     _forget_overtaken_versions(conn, schema)
                     _upgrade(schema, "head", connection=conn)
@@ -103,7 +103,7 @@ def lacks_tables(revision: str | None) -> bool:
 
 def create_tables(database: Database, schema: str | None) -> None:
     """Create those of our tables that are missing."""
-    with _changing_tables(database, schema) as conn:
+    with changing_tables(database, schema) as conn:
         _install(database, conn, schema)
 
 
@@ -159,28 +159,33 @@ def refuse_row_security(state: State) -> None:
 
 
 @contextmanager
-def _changing_tables(database: Database, schema: str | None) -> Iterator[sa.Connection]:
+def changing_tables(database: Database, schema: str | None) -> Iterator[sa.Connection]:
     with database.migrating() as conn:
         if schema and not sa.inspect(conn).has_schema(schema):
             conn.execute(sa.schema.CreateSchema(schema, if_not_exists=True))
-        for statement in _use(database, schema):
+        for statement in use_schema(database, schema):
             conn.exec_driver_sql(statement)
         yield conn
 
 
-def _use(database: Database, schema: str | None) -> list[str]:
+def use_schema(database: Database, schema: str | None) -> list[str]:
     """A MySQL replica filters DDL by the session's database, and not by the table's."""
     quote = database.engine.dialect.identifier_preparer.quote_schema
     return [f"USE {quote(schema)}"] if schema and database.url.family == "mysql" else []
 
 
-def _require_no_older_process(state: State) -> None:
-    """It would go on with tables that we have emptied. No daemon of this release is listed before the migration."""
-    older: list[str] = []
+def live_processes(state: State) -> list[str]:
+    """Name the daemons and the runs by hand that are using our tables, for any queue and of any release."""
+    alive: list[str] = []
     for read in (live_holders, live_daemons):
         with suppress(NoSuchTable, Denied), state.database.connect() as conn:  # The first release had fewer tables.
-            older += [each.instance for each in read(state, conn)]
-    if older:
+            alive += [each.instance for each in read(state, conn)]
+    return alive
+
+
+def _require_no_older_process(state: State) -> None:
+    """It would go on with tables that we have emptied. No daemon of this release is listed before the migration."""
+    if older := live_processes(state):
         raise Busy(
             f"The recrawl_* tables are due for a migration, but {older[0]}, of an earlier release, is using them. "
             "Stop it. If it has been killed, it counts as alive for up to 30 s."
@@ -229,7 +234,7 @@ def refusal(error: DatabaseError) -> StateError:
 def migration_sql(database: Database, schema: str | None, start: str | None) -> str:
     """Write out the statements that create the tables which the version `start` lacks, for a DBA."""
     script, dialect = io.StringIO(), database.engine.dialect
-    statements = _use(database, schema)
+    statements = use_schema(database, schema)
     if start is None:
         stamp = _stamp(schema).compile(dialect=dialect, compile_kwargs={"literal_binds": True})
         statements += [*table_definitions(database, schema).values(), str(stamp)]

@@ -24,9 +24,9 @@ COMMANDS = {
     "explain": ("explain", "Say why a URL is waiting, or tell a host's story."),
     "history": ("history", "List past runs, newest first."),
     "hosts": ("listing", "List hosts, those with most skipped URLs first."),
-    "init": ("init", "Write the files that take over from a crontab."),
+    "init": ("init", "Write the files that take over from a crontab's reset."),
     "mark": ("urls", "Set rows to visited or skipped, as the crawler would."),
-    "migrate": ("operating", "Create, upgrade or repair recrawl's own tables."),
+    "migrate": ("tables", "Create, upgrade or repair recrawl's own tables."),
     "notify": ("notify", "Send a test message to each receiver in RECRAWL_NOTIFY_URL."),
     "pause": ("operating", "Pause a job's scheduled runs, or a host, on all replicas."),
     "report": ("report", "Show what became of the releases."),
@@ -36,6 +36,7 @@ COMMANDS = {
     "schedule": ("checking", "List the coming run times. It needs no database."),
     "serve": ("serving", "Run the jobs on their schedules until SIGTERM."),
     "status": ("status", "Show the daemons, the queue and each job."),
+    "uninstall": ("tables", "Drop recrawl's own tables."),
     "urls": ("listing", "List skipped URLs, and what holds each back."),
 }
 

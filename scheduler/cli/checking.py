@@ -15,7 +15,7 @@ from config.wording import counted
 from jobs.admin.check import report
 from jobs.admin.check.catalogue import list_values
 from jobs.admin.check.guess import Guess
-from jobs.admin.cron_lines import program_of
+from jobs.admin.moving.shell import program_of
 from jobs.assembly import Assembly
 from jobs.catalog import all_jobs
 from jobs.commands.job import CommandJob
@@ -89,7 +89,7 @@ def _schedule_finding(job: Job, jobs: Sequence[Job], times: Times) -> Finding:
 
 def _details(job: Job, jobs: Sequence[Job]) -> Iterator[str]:
     if isinstance(job, CommandJob):
-        yield f"line {job.command.line} runs {program_of(job.command)}"
+        yield f"line {job.command.line} runs {program_of(job.command.script)}"
     yield from (f"{name}: {value}" for name, value in job.options.as_written().items())
     if followers := [other.name for other in jobs if other.schedule.after == job.name]:
         yield f"followed by {', '.join(followers)}"

@@ -1,4 +1,4 @@
-"""pause, resume and migrate."""
+"""pause and resume."""
 
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,14 +11,12 @@ from config.errors import UsageError
 from config.times import parse_duration, utc_now
 from config.wording import counted
 from jobs.admin.pausing import Coverage, coverage, site_of
-from jobs.admin.setup import create_tables, setup_sql
 from jobs.catalog import find_job
-from jobs.errors import DatabaseError, LoginRefused, NoSuchTable, Unreachable, WouldStopSubscribers
+from jobs.errors import DatabaseError
 from jobs.queue.ledger.hosts import pause_hosts, read_paused_hosts
 from jobs.queue.tables.hosts import Host
 from jobs.run.registry import set_pause
 from jobs.state.job_states import UNTIL_RESUMED
-from jobs.state.migrate import REVISIONS
 from scheduler.cli.connecting import TO_FIND_URLS, Connected, connect
 from scheduler.cli.options import (
     examples,
@@ -127,30 +125,3 @@ def _consequences(connected: Connected, name: str) -> Iterator[str]:
             yield f"Once it has missed a time, these clean-ups are left out until it succeeds: {', '.join(held)}."
         if going_on := [other for other, each in sharing.items() if each.changes_rows]:
             yield f"These jobs change the same table, and go on unless you pause them too: {', '.join(going_on)}."
-
-
-@subcommand(epilog=examples("recrawl migrate", "recrawl migrate --sql > for-the-dba.sql"))
-@click.option("--sql", "print_sql", is_flag=True, help="Print the statements for a DBA, and change nothing.")
-@click.option("--schema-only", is_flag=True, help="Print only the tables' definitions, for a PostgreSQL subscriber.")
-@click.option("--yes", "-y", is_flag=True, help="Go on even if a publication would include the new tables.")
-@reporting
-def migrate(session: Session, print_sql: bool, schema_only: bool, yes: bool) -> None:
-    """Create, upgrade or repair recrawl's own tables."""
-    config, print_sql = session.load(), print_sql or schema_only
-    assembly = session.open(config if config.settings.cooldown_enabled else stateful(config))
-    with suppress(NoSuchTable, Unreachable, LoginRefused):  # The statements can be printed without a database.
-        assembly = connect(session, config).assembly
-    if print_sql:
-        script = setup_sql(assembly, is_schema_only=schema_only)
-        session.show({"sql": script}, map(Verbatim, script.expandtabs(4).splitlines()))
-    else:
-        try:
-            changed = create_tables(assembly, is_confirmed=yes)
-        except WouldStopSubscribers as error:
-            if not session.can_ask:
-                raise
-            session.remark("warning", str(error))
-            session.confirm("Does each subscriber have the new tables?", otherwise="No table was created.")
-            changed = create_tables(assembly, is_confirmed=True)
-        line = f"The tables are {'now' if changed else 'already'} at version {REVISIONS[-1]}."
-        session.show({"version": REVISIONS[-1], "changed": changed}, [line])

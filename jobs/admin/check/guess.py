@@ -96,6 +96,11 @@ def guess_mapping(database: Database, settings: UrlTableSettings) -> Guess | Non
     return Guess(found.table, found.status_column, values, changes, unknown, unplaced)
 
 
+def rank_as_status_column(name: str) -> int:
+    """Rank a column by its name. The lower it is, the likelier it is a status."""
+    return _rank(name, _STATUS_COLUMNS)
+
+
 def _likeliest_table(
     database: Database, schema: str | None, named: str, settings: UrlTableSettings
 ) -> _Candidate | None:
@@ -129,7 +134,8 @@ def _url_behind_a_key(table: Table) -> str | None:
 
 def _statuses(found: _Candidate, values: Sequence[str], comment: str, settings: UrlTableSettings) -> _Statuses:
     labels = list(dict.fromkeys(value for value in values if value != "NULL"))
-    meanings = {word: number for number, word in re.findall(r"(-?\d+)\W+([A-Za-z_]+)", comment)}  # 0 = new, 1 = done
+    meanings = dict(re.findall(r"([A-Za-z_]+) *= *(-?\d+)", comment))  # new=0, done=1
+    meanings = meanings or {word: number for number, word in re.findall(r"(-?\d+)\W+([A-Za-z_]+)", comment)}  # 0: new
     is_text = isinstance(found.columns[found.status_column], sa.String)
     has_numbers = all(re.fullmatch(r"-?[0-9]+", label) for label in labels) if labels else not is_text
     if {"taskid", "fetch"} <= set(found.columns):  # pyspider's table

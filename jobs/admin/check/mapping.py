@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from config.fragments import set_columns
 from config.settings import UrlTableSettings
+from config.wording import counted
 from jobs.admin.check.catalogue import list_values, sample_values
 from jobs.admin.status import count_urls
 from jobs.assembly import Assembly
@@ -65,6 +66,8 @@ def _statuses(urls: UrlTable, *, has_filter: bool, probes: bool) -> Iterator[Fin
     counts = count_urls(urls, has_filter=has_filter)
     yield Finding("ok", "mapping", f"`{urls.table.name}`.`{urls.status.name}`: {counts}.")
     by_state = counts.by_state
+    matches = f"That matches {counted(by_state['skipped'], 'row')} now."
+    yield Finding("ok", "mapping", f"Unless a URL is held, the reset equals `{urls.as_a_statement()}`. {matches}")
     if counts.filtered_out and not any(by_state.values()):
         yield Finding("warning", "mapping", "RECRAWL_URLS_WHERE matches no row. Check its names and its quotes.")
     if not by_state["other"]:

@@ -27,7 +27,7 @@ def check(config: Config, assembly: Assembly, jobs: Sequence[Job], now: datetime
     findings += (Finding("warning", "env file", remark) for remark in config.env_file_remarks)
     if config.settings.has_database:
         findings += _against_the_database(config, assembly, jobs, now)
-    findings += crontab.findings(config.settings, config.crontab, now)
+    findings += crontab.findings(config.settings, config.crontab, config.family, now)
     guess = None
     if any(map(_is_against_the_mapping, findings)):
         with suppress(DatabaseError):

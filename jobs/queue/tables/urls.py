@@ -16,7 +16,7 @@ from jobs.errors import MappingError
 from jobs.queue.tables.host_index import HostIndex
 from jobs.queue.tables.hosts import HostList
 from jobs.queue.tables.release import release_change, release_write, verify_release
-from jobs.queue.tables.statuses import Statuses
+from jobs.queue.tables.statuses import Status, Statuses
 from jobs.queue.tables.url_reader import UrlPage, UrlReader, error_text, users_url
 from jobs.sweep.change import Change, WriteStatement, users_condition, without_index
 from jobs.sweep.pages import Pager
@@ -142,6 +142,20 @@ class UrlTable:
         self.table.require_policy("UPDATE")
         return conn.execute(WriteStatement(self.table, self._write, self.matches)).rowcount
 
+    def as_a_statement(self) -> str:
+        """Write the single UPDATE that gives the plain reset's result, for a person to read."""
+        settings, quote = self._settings, self.database.engine.dialect.identifier_preparer.quote
+        column, skipped = quote(self.status.name), self.statuses.skipped
+        values = [_literal(status) for status in skipped if status is not None]
+        tests = [f"{column} IN ({', '.join(values)})" if values[1:] else f"{column} = {values[0]}"] if values else []
+        tests += [f"{column} IS NULL"] * (None in skipped)
+        condition = " OR ".join(tests)
+        if settings.urls_where:
+            condition = f"{f'({condition})' if tests[1:] else condition} AND ({settings.urls_where})"
+        assignments = filter(None, [settings.urls_set, f"{column} = {_literal(self.statuses.pending)}"])
+        table = ".".join(map(quote, filter(None, [self.table.schema, self.table.name])))
+        return f"UPDATE {table} SET {', '.join(assignments)} WHERE {condition}"
+
     def count_matching(self) -> int:
         query = sa.select(sa.func.count()).select_from(self.table.clause).where(self.matches)
         with self.database.long_read() as conn:
@@ -181,3 +195,7 @@ class UrlTable:
                 return list(conn.scalars(query))
 
         return retry_on_lock(read)
+
+
+def _literal(status: Status) -> str:
+    return str(sa.literal(status).compile(compile_kwargs={"literal_binds": True}))

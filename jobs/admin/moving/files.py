@@ -1,35 +1,38 @@
-"""The files that `recrawl init` writes: the settings, the crontab and a drop-in for systemd."""
+"""The files that `recrawl init` writes: the settings, and with `--all` the crontab."""
 
-import getpass
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import tzinfo
-from importlib.resources import files
 from pathlib import Path
 
 from config.errors import UsageError
 from config.jobfiles.crontab import Command
+from config.jobfiles.options import FOR_COMMANDS, parse_option
 from config.loading import FROM_AUTO, Config
 from config.settings import Settings, variable
 from config.textfile import split_lines
-from jobs.admin.cron_lines import program_of
+from jobs.admin.moving.shell import program_of
 from jobs.catalog import BUILT_IN_NAMES
 
-ENV_FILE, CRONTAB, DROP_IN = "recrawl.env", "crontab", "recrawl.conf"
+CRONTAB, UNIT = "crontab", "recrawl.service"
 _EMPTY_ZONE = re.compile(r"""\s*CRON_TZ\s*=\s*(""|'')?\s*""")
 
 
-def users_variables(config: Config) -> dict[str, str]:
+def users_variables(config: Config, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that were set for this command, with paths that hold in any folder."""
     settings, variables = config.settings, {}
     for field in Settings.model_fields:
         given, value = config.given.get(variable(field)), getattr(settings, field)
         if given and given.source != FROM_AUTO and field not in ("env_file", "crontab"):
-            variables[variable(field)] = str(value.absolute()) if isinstance(value, Path) else given.text
+            variables[variable(field)] = os.path.abspath(value) if isinstance(value, Path) else given.text
     if settings.database_url and settings.database_url.family == "sqlite":
         variables[variable("database_url")] = f"sqlite:///{os.path.abspath(settings.database_url.database)}"
+    has_a_password = settings.connection().password or settings.database_password_file
+    if config.family == "postgresql" and environ.get("PGPASSWORD") and not has_a_password:
+        variables[variable("database_password")] = environ["PGPASSWORD"]
     return variables
 
 
@@ -46,36 +49,41 @@ def with_names(commands: list[Command]) -> Iterator[Command]:
     """A line that has no name is called after its script."""
     taken = {*BUILT_IN_NAMES, *(command.name for command in commands if command.is_named)}
     for command in commands:
-        stem = re.sub(r"\.\w+$|^[\W_]+|[^A-Za-z0-9_.-]", "", program_of(command))[:40] or "job"
+        stem = re.sub(r"\.\w+$|^[\W_]+|[^A-Za-z0-9_.-]", "", program_of(command.script))[:40] or "job"
         names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(taken) + 2))
         name = command.name if command.is_named else next(name for name in names if name not in taken)
         taken.add(name)
         yield replace(command, name=name)
 
 
-def crontab_text(text: str, commands: list[Command], reset: Command | None, zone: tzinfo) -> str:
-    """The user's own text, with names added and the reset's line commented out. Cron ran it in `zone`."""
-    lines = split_lines(text.rstrip("\r\n"))
-    for command in (command for command in commands if not command.is_named):
-        lines[command.line - 1] = f"# name: {command.name}\n{lines[command.line - 1]}"
-    if reset:
-        lines[reset.line - 1] = f"# The built-in reset has taken the place of this line.\n# {lines[reset.line - 1]}"
-    if reset and reset.schedule.zone != zone:  # That has become the daemon's zone, which the others must not take.
+def crontab_text(text: str, commands: Sequence[Command], moved: Sequence[Command], zone: tzinfo, ours: tzinfo) -> str:
+    """Give the user's own text, with the `moved` lines named and the other `commands` commented out.
+
+    Cron ran it in `zone`, and the daemon's zone is `ours`.
+    """
+    lines = list(map(_as_a_plain_comment, split_lines(text.rstrip("\r\n"))))
+    names = {command.line: command.name for command in moved}
+    for command in commands:
+        line = lines[command.line - 1]
+        if command.line not in names:
+            lines[command.line - 1] = f"# recrawl does not run this line.\n# {line}"
+        elif not command.is_named:
+            lines[command.line - 1] = f"# name: {names[command.line]}\n{line}"
+    if str(zone) != str(ours):
         lines = [f"CRON_TZ={zone}" if _EMPTY_ZONE.fullmatch(line) else line for line in ["CRON_TZ=", *lines]]
     return "".join(f"{line}\n" for line in lines)
 
 
-def drop_in_text(folder: Path, *, needs_our_user: bool) -> str:
-    """Nobody can tell what a command needs, so it gets what cron gave it."""
-    path = str(folder / ENV_FILE).replace("%", "%%")
-    text = f"[Service]\nLoadCredential=\nLoadCredential=recrawl.env:{path}\n"
-    if needs_our_user:
-        text += f"User={getpass.getuser()}\n{files(__package__).joinpath('no-sandbox.conf').read_text()}"
-    return text
+def _as_a_plain_comment(line: str) -> str:
+    """Under cron, a comment such as `# timeout: 30s` did nothing. So it must not become an option."""
+    with suppress(ValueError):
+        if line.lstrip().startswith("#") and parse_option(line.strip(), FOR_COMMANDS):
+            return f"# (only a comment) {line.strip().lstrip('# ')}"
+    return line
 
 
-def refuse_to_overwrite(folder: Path) -> None:
-    for path in (folder / name for name in (ENV_FILE, CRONTAB, DROP_IN)):
+def refuse_to_overwrite(folder: Path, names: Sequence[str]) -> None:
+    for path in (folder / name for name in names):
         if os.path.lexists(path):
             raise UsageError(f"{path} exists, and init overwrites no file. Move it away, or give another --dir.")
 
