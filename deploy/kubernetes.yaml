@@ -39,7 +39,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: recrawl}
       containers:
         - name: recrawl
-          image: registry.example/recrawl:0.4.0 # built from the Dockerfile
+          image: registry.example/recrawl:0.5.0 # built from the Dockerfile
           env:
             # As files, so that a changed Secret is picked up without a restart.
             - {name: RECRAWL_DATABASE_URL_FILE, value: /etc/recrawl/url}

@@ -77,6 +77,7 @@ def init(session: Session, crontab: Path | None, line: int | None, moves_all: bo
         if problems := list(links.problems(settings.model_copy(update={"crontab": crontab}), moved)):
             raise SettingsError("\n".join(problems))
         variables[variable("crontab")] = str(folder / files.CRONTAB)
+        variables.setdefault(variable("stop_timeout"), "1m")
         texts[files.CRONTAB] = files.crontab_text(text, found.commands, moved, zone, settings.timezone)
         remarks += [warning.removeprefix("RECRAWL_CRONTAB: ") for warning in found.warnings]
         remarks += _about_moved_lines(others, settings)

@@ -46,7 +46,7 @@ def test_mark_where_takes_only_one_condition(crawl, condition):
 
 @on_servers
 def test_mark_leaves_a_locked_row_to_the_crawler_and_says_so(crawl):
-    crawl.create([1] * 50).waits["jobs.sweep.loop.LOCK_PATIENCE"] = 0.2
+    crawl.create([1] * 50).waits["LOCK_PATIENCE"] = 0.2
     with crawl.engine.connect() as conn:
         conn.exec_driver_sql("UPDATE urls SET releases = 1 WHERE id = 7")
         done = crawl.report("mark", "skipped", "--where", "id > 0", code=1)

@@ -54,7 +54,8 @@ def test_a_line_with_redirections_runs_and_shows_everywhere(crawl, crontab, tmp_
     assert "status 3" in crawl.report("status")["jobs"]["bad"]["last_run"]["error"]["message"]
     assert wait_for(lambda: daemon.metric("recrawl_job_last_success_timestamp_seconds", job_name="old"))
     assert list(crawl.report("schedule")["jobs"]) == ["reset", "old", "bad"]
-    warning = "Line 3 (old) looks like the old reset script"
+    warning = "Line 3 (old) makes URLs pending, as the reset does"
+    (tmp_path / "reset.js").write_text("db.run('UPDATE urls SET visited = 0 WHERE visited = -1')")
     assert warning in crawl.cli("check", reset_schedule="@daily").out and warning not in crawl.cli("check").out
     crawl.cli("pause", "bad")
     wait_for(lambda: daemon.metric("recrawl_job_paused", job_name="bad"))

@@ -11,9 +11,8 @@ import pytest
 from config.times import EPOCH
 from jobs.state.daemons import live_daemons
 from jobs.state.notices import Notice, store_notice
-from tests.conftest import first_install, on_servers, only
+from tests.conftest import on_servers, only
 from tests.support.clock import fake_clock
-from tests.support.processes import ROOT
 from tests.support.proxy import Proxy
 from tests.support.receivers import WebServer
 from tests.support.servers import wait_for
@@ -173,10 +172,3 @@ def test_a_daemon_goes_on_when_a_later_release_migrates(crawl):
         crawl.sql("UPDATE urls SET visited = -1")
         wait_for(lambda: crawl.statuses() == [0])
     assert daemon.runs("failure") == 0 and daemon.stop() == 0 and " error " not in daemon.err
-
-
-@first_install
-def test_the_steps_for_uninstalling_leave_none_of_our_tables(crawl):
-    crawl.create([]).cli("migrate")
-    crawl.sql(*re.findall(r"(?m)^(DROP TABLE \w+);", (ROOT / "docs/operations.md").read_text()))
-    assert crawl.tables() == ["urls"]

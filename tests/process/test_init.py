@@ -1,170 +1,297 @@
-"""`recrawl init`: from a crontab and an unfamiliar table to a daemon."""
+"""`recrawl init`: from a crontab and an unfamiliar table to a service."""
 
+import getpass
 import json
 import re
 import shutil
 import stat
 from contextlib import closing
-from datetime import UTC
-from pathlib import Path
 
 import pytest
 
-from config.database.url import DatabaseUrl
-from config.jobfiles.crontab import parse_crontab
 from config.loading import load
-from jobs.admin.cron_lines import plain_update_of, program_of
-from jobs.admin.moving import env_file_text
-from tests.conftest import every_database, first_install, only, program
-from tests.project.test_deploy import DEPLOY, call
-from tests.support.processes import EXECUTABLE, Process
+from jobs.admin.moving.files import env_file_text
+from jobs.admin.moving.old_reset import Unreadable, read_old_reset
+from jobs.admin.moving.shell import program_of
+from tests.conftest import every_database, first_install, only, program, server_of
+from tests.project.test_deploy import call
+from tests.support import old_resets
+from tests.support.crawl import Crawl
+from tests.support.old_resets import SECRET
+from tests.support.processes import Process
 from tests.support.screen import Screen
-from tests.support.servers import wait_for
+from tests.support.setups import KINDS
 
-SECRET = "s3cret-Word"
+UPDATE = "UPDATE pages SET state = 'new' WHERE state = 'later'"
+RESET = f'15 4 * * * mysql -p{SECRET} -e "{UPDATE}" >> log 2>&1\n'
 OTHER_LINES = f"""\
 MAILTO=ops
-# The nightly crawl
+# timeout: 30s
 0 1 * * * cd /srv && /usr/bin/flock -n /tmp/crawl.lock node crawl.js >> crawl.log 2>&1
 30 2 * * 0 mysqldump -p{SECRET} crawler | gzip > /backup/$(date +\\%F).gz
-*/5 * * * * mysql -p{SECRET} -e "UPDATE pages SET state = 'new' WHERE state = 'busy'"
 # name: mine
 @daily export A=1; ./crawl.js
 @reboot touch started
+"""
+FIRST_USERS_SCRIPT = f"""\
+const mysql = require('mysql2/promise');
+(async () => {{
+  const db = await mysql.createConnection({{ host: 'localhost', user: 'me', password: '{SECRET}' }});
+  const [result] = await db.execute(`
+    UPDATE urls
+    SET visited = 0
+    WHERE visited = -1
+  `);
+  console.log(`Reset ${{result.affectedRows}} URLs`);
+}})();
 """
 
 
 @pytest.fixture
 def init(crawl, tmp_path):
     crawl.sql("CREATE TABLE pages (id INTEGER PRIMARY KEY, address VARCHAR(99), state VARCHAR(20))")
-    states = ["new", "done", "done", "later", "later", "busy"]
+    states = ["new", "done", "done", "later", "later", "skipped"]
     crawl.insert("pages", "id address state", [(n, f"https://a.example/{n}", each) for n, each in enumerate(states)])
 
-    def init(text, code=0, **variables):
-        (tmp_path / "old").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return crawl.cli("init", "--crontab", tmp_path / "old", "--dir", tmp_path / "new", code=code, **variables)
+    def init(text, *options, code=0, **variables):
+        return crawl.cli(*arguments(tmp_path, text), *options, code=code, **variables)
 
     return init
 
 
-def reset_line(crawl):
-    update = "UPDATE pages SET state = 'new' WHERE state = 'later'"
-    url = crawl.engine.url
-    client = {
-        "mysql": f"mysql -h127.0.0.1 -P {url.port} -u me -p{SECRET} {url.database} -e",
-        "postgres": f"PGPASSWORD={SECRET} /usr/bin/psql -q -p {url.port} -d {url.database} -c",
-        "sqlite": f"cd {Path(url.database).parent} && sqlite3 {Path(url.database).name}",
-    }[crawl.family]
-    return f'15 4 * * * {client} "{update}" >> log 2>&1\n'
+def arguments(folder, crontab):
+    (folder / "old").write_bytes(crontab if isinstance(crontab, bytes) else crontab.encode())
+    return ["init", "--crontab", folder / "old", "--dir", folder / "new"]
 
 
-def with_its_files(tmp_path, *arguments):
-    with closing(Process(*arguments, "--json", "--env-file", tmp_path / "new/recrawl.env").wait()) as process:
+def with_its_files(folder, *arguments):
+    with closing(Process(*arguments, "--json", "--env-file", folder / "new/recrawl.env").wait()) as process:
         assert process.code == 0, process.out
         return json.loads(process.out)
 
 
+def answering(screen, *answers):
+    """Type each answer once its question has come, and wait for the end."""
+    with closing(screen):
+        seen = 0
+        for question, answer in answers:
+            seen = screen.read_until(question, after=seen).raw.index(question, seen) + 1
+            screen.type(f"{answer}\n")
+        assert screen.read_until().process.returncode == 0, screen.raw
+    return screen
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_reset_leaves_the_table_as_the_users_own_update_does(seed, tmp_path):
+    with Crawl(server_of(KINDS[seed % len(KINDS)]), tmp_path) as crawl:
+        check_a_drawn_line(seed, crawl, tmp_path)
+
+
+@pytest.mark.slow
+def test_nine_in_ten_drawn_lines_are_read(tmp_path):
+    read = []
+    for seed in range(100, 160):
+        (folder := tmp_path / str(seed)).mkdir()
+        with Crawl(server_of(KINDS[seed % len(KINDS)]), folder) as crawl:
+            read.append(check_a_drawn_line(seed, crawl, folder))
+    assert sum(read) >= 0.9 * len(read)
+
+
+def check_a_drawn_line(seed, crawl, folder):
+    """Returns whether init has read it."""
+    old = old_resets.draw(seed, crawl, folder)
+    everything = f"SELECT * FROM {old.table} ORDER BY id"
+    with crawl.engine.connect().execution_options(no_parameters=True) as conn:  # It is rolled back.
+        conn.exec_driver_sql(old.update)
+        expected = list(map(tuple, conn.exec_driver_sql(everything)))
+    done = crawl.start(*arguments(folder, f"0 5 * * * {old.line}\n"), "--line", 1).wait()
+    assert SECRET not in done.out + done.err and "Traceback" not in done.err, old
+    assert done.code == 2 * old.is_built, (old, done.err)
+    if done.code:
+        assert not (folder / "new").exists()
+        return False
+    assert all(SECRET not in path.read_text() for path in (folder / "new").iterdir())
+    crawl.cli("run", "reset", env_file=folder / "new/recrawl.env", state_enabled="false")
+    assert crawl.sql(everything) == expected, old
+    return True
+
+
+@only("sqlite")
+@pytest.mark.parametrize("name", old_resets.BUILT)
+def test_a_statement_that_a_program_builds_is_refused_even_if_our_defaults_fit(crawl, tmp_path, name):
+    (tmp_path / name).write_text(old_resets.BUILT[name]("UPDATE urls SET visited = 0 WHERE visited = -1"))
+    done = crawl.create([-1]).cli(*arguments(tmp_path, f"@daily {tmp_path / name}"), "--line", 1, code=2)
+    assert "cannot be read, because its UPDATE has placeholders" in done.err
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "UPDATE urls SET visited = 0",
+        "UPDATE urls SET visited = 0 WHERE visited < 0",
+        "UPDATE urls SET visited = 0 WHERE visited = -1 LIMIT 100",
+        "UPDATE urls SET visited = 0 WHERE visited = -1 AND tries < 5 OR id = 1",
+        "UPDATE urls SET visited = 0 WHERE NOT visited = -1",
+        "UPDATE urls SET visited = 0 WHERE visited NOT IN (1, 2)",
+        "UPDATE urls SET visited = 0 WHERE visited IS NOT NULL",
+        "UPDATE urls SET visited = 0 WHERE tries BETWEEN 1 AND visited = 1",
+        "UPDATE urls SET visited = 0 WHERE visited = -1 /*!50000 AND tries < 5 */",
+        "UPDATE urls SET visited = 0, previous = visited WHERE visited = -1",
+        "UPDATE urls SET visited = 0 WHERE visited = -1 AND id IN (SELECT MAX(id) FROM urls)",
+        "UPDATE urls u JOIN hosts h ON h.id = u.host SET visited = 0 WHERE visited = -1",
+        "UPDATE urls SET visited = 'a,b' WHERE visited = 'c'",
+        "UPDATE urls SET visited = 0 WHERE visited = -1 AND tries < :most",
+        "UPDATE urls SET visited = 0 WHERE visited = -1; UPDATE urls SET visited = 1 WHERE visited = 2",
+    ],
+)
+def test_an_update_that_no_reset_equals_is_not_read(sql):
+    with pytest.raises(Unreadable):
+        read_old_reset([sql], "mysql")
+
+
+def test_an_alias_gives_way_to_the_tables_name():
+    old = read_old_reset(["UPDATE `urls` AS u SET u.visited = 0 WHERE (u.visited = -1 AND u.tries < 5)"], "mysql")
+    assert (old.table, old.column, old.skipped, old.further_condition) == (
+        "urls",
+        "visited",
+        ("-1",),
+        "`urls`.tries < 5",
+    )
+
+
+@only("mysql")
+def test_our_first_user_presses_enter_for_each_answer_but_the_url(crawl, tmp_path):
+    (tmp_path / "reset-visited-minus1.js").write_text(FIRST_USERS_SCRIPT)
+    line = f"0 5 * * * node {tmp_path}/reset-visited-minus1.js >> /var/log/reset-visited.log 2>&1\n"
+    crawl.create([-1, -1, 1])
+    screen = Screen(*arguments(tmp_path, OTHER_LINES + line))
+    answering(screen, ("(not shown)", crawl.url), ("Which line", ""), ("Is that right?", ""))
+    assert "UPDATE urls SET visited = 0 WHERE visited = -1 That matches 2 rows" in screen.words
+    assert "Delete line 8 in cron" in screen.words and SECRET not in screen.raw and crawl.url not in screen.raw
+    assert sorted(path.name for path in (tmp_path / "new").iterdir()) == ["recrawl.env", "recrawl.service"]
+    assert with_its_files(tmp_path, "run", "reset")["rows_affected"] == 2
+
+
+@only("sqlite")
+def test_with_no_update_to_read_each_proposal_can_be_changed(crawl, init, tmp_path):
+    crawl.sql("CREATE TABLE webhook_jobs (id INTEGER PRIMARY KEY, url TEXT, status TEXT)")
+    screen = answering(
+        Screen(*arguments(tmp_path, "0 4 * * 1 yarn reset\n"), **crawl.settings),
+        ("Which line", 1),
+        ("queue? [webhook_jobs]", "pags"),
+        ("status?", "state"),
+        ("queue? [pags]", "pages"),
+        ("status? [state]", ""),
+        ("[later,skipped]", "later"),
+        ("fetched? [new]", ""),
+        ("condition", ""),
+        ("assignment", ""),
+        ("Is that right?", "n"),
+        *(("queue? [pages]", ""), ("status? [state]", ""), ("[later]", ""), ("[new]", "")),
+        ("condition", "id > 3"),
+        ("assignment", ""),
+        ("Is that right?", ""),
+        ("[address]", ""),
+        ("[done]", "done,skipped"),
+    )
+    assert "later (2 rows)" in screen.words
+    assert with_its_files(tmp_path, "run", "reset")["rows_affected"] == 1
+    written = (tmp_path / "new/recrawl.env").read_text()
+    assert "SCHEDULE='0 4 * * 1'" in written and "VISITED=done,skipped" in written and "URL_COLUMN=address" in written
+
+
 @every_database
 @first_install
-def test_a_crontab_and_an_unfamiliar_table_become_a_daemon(crawl, init, tmp_path):
-    said = init(f"HOME={tmp_path}\n{OTHER_LINES}CRON_TZ=Asia/Tokyo\n{reset_line(crawl)}", timezone="Europe/Berlin")
-    assert SECRET not in said.out + said.err
-    assert "Job mysql would gain from being an SQL job" in said.out
-    assert crawl.tables() == ["pages"]
+def test_with_all_the_other_lines_move_at_crons_times(crawl, init, tmp_path):
+    said = init(f"{OTHER_LINES}CRON_TZ=Asia/Tokyo\n{RESET}", "--line", 9, "--all", timezone="Europe/Berlin")
+    assert SECRET not in said.out + said.err and "Line 7 stays in cron" in said.out
+    assert "Delete lines 3, 4, 6, 9 in cron" in said.out and crawl.tables() == ["pages"]
     assert {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "new").iterdir()} == {0o600}
 
-    assert with_its_files(tmp_path, "check")["ok"]
-    times = with_its_files(tmp_path, "schedule", "--from", "2027-01-04T12:00Z", "--count", 1)["jobs"]
-    assert times == {
+    assert f"`{UPDATE}`. That matches 2 rows" in str(with_its_files(tmp_path, "check")["findings"]).replace("\\", "")
+    schedule = with_its_files(tmp_path, "schedule", "--from", "2027-01-04T12:00Z", "--count", 1)
+    assert schedule["jobs"] == {
         "reset": ["2027-01-05T04:15:00+09:00"],
         "crawl": ["2027-01-05T09:00:00+09:00"],  # 01:00 in Berlin
         "mysqldump": ["2027-01-10T10:30:00+09:00"],
-        "mysql": ["2027-01-04T21:05:00+09:00"],
         "mine": ["2027-01-05T08:00:00+09:00"],
-        "touch": [],
     }
+    assert schedule["options"]["crawl"] == {}
     assert with_its_files(tmp_path, "run", "reset")["rows_affected"] == 2
-    crawl.settings = {"env_file": tmp_path / "new/recrawl.env"}
-    crawl.start("serve")
-    wait_for((tmp_path / "started").exists)
+
+
+@only("sqlite")
+def test_the_shells_zone_moves_no_line(init, tmp_path):
+    init(RESET, "--line", 1, TZ="Pacific/Chatham")
+    assert "Chatham" not in (tmp_path / "new/recrawl.env").read_text()
 
 
 @only("sqlite")
 @pytest.mark.parametrize(
-    "line",
+    ("line", "more"),
     [
-        "node reset.js",
-        "node /var/www/html/reset-visited-minus1.js >> /var/log/reset-visited.log 2>&1",
-        *(
-            line.replace("SQL", """ "UPDATE pages SET state = 'new' WHERE state = 'later'" """).strip()
-            for line in (
-                "sqlite3 /srv/staging/crawl.db SQL",
-                "test -f enabled && sqlite3 {file} SQL",
-                "cd /srv || sqlite3 {file} SQL",
-                "sleep 600; sqlite3 {file} SQL",
-                "flock -n crawl.lock sqlite3 {file} SQL",
-                "sqlite3 {file} .dump SQL > dump.sql",
-                "sqlite3 {file} SQL && echo ok > stamp",
-            )
-        ),
-        """mysql other -e "UPDATE pages SET state = 'new' WHERE state = 'later'" """,
-        """sqlite3 {file} "UPDATE pages SET state = 'new', n = 0 WHERE state = 'later'" """,
-        """sqlite3 {file} "UPDATE pages SET state = 'new' WHERE state = 'later'" && ./crawl""",
+        (f'sqlite3 x.db "{UPDATE}"; node crawler.js', "runs crawler.js"),
+        (f'test -f on && sqlite3 x.db "{UPDATE}"', "runs test"),
+        (f'sqlite3 x.db "{UPDATE}; DELETE FROM log"', "sends other SQL"),
     ],
 )
-def test_a_line_that_only_may_be_the_reset_stays_in(crawl, init, tmp_path, line):
-    line = line.format(file=crawl.engine.url.database)
-    assert "Line 1 may be the old reset" in init(f"0 4 * * * {line}").out
-    assert (tmp_path / "new/crontab").read_text().endswith(f"\n0 4 * * * {line}\n")
-    assert with_its_files(tmp_path, "schedule")["jobs"]["reset"] == []
-
-
-@only("sqlite")
-def test_on_a_terminal_it_asks_for_what_it_cannot_tell(crawl, init, tmp_path):
-    (tmp_path / "old").write_text("0 4 * * * node reset.js\n")
-    with closing(Screen("init", "--crontab", tmp_path / "old", "--dir", tmp_path / "new")) as screen:
-        screen.read_until("(not shown)").type(f"{crawl.url}\n")
-        screen.read_until("What does 'busy' mean?").type("skipped\n")
-        screen.read_until("back to pending?").type("y\n").read_until()
-    assert re.search(r"later +2 +skipped\s+busy +1 +\?", "\n".join(screen.lines))
-    assert crawl.url not in screen.raw
-    assert with_its_files(tmp_path, "run", "reset")["rows_affected"] == 3
-    assert "RECRAWL_RESET_SCHEDULE='0 4 * * *'" in (tmp_path / "new/recrawl.env").read_text()
+def test_a_line_that_does_more_is_not_to_be_deleted(init, line, more):
+    said = init(f"@daily {line}", "--line", 1).out
+    assert f"does more than reset: it {more}" in said and "Take the reset out of line 1" in said
+    assert "Delete line" not in said
 
 
 @only("sqlite")
 def test_nothing_is_written_unless_all_is_well_and_nothing_is_overwritten(crawl, init, tmp_path):
-    assert "old, line 2: it is neither" in init("@daily true\nnonsense", code=2).err
+    assert "--line N, or give --line 0 for none. Line 1 changes pages.state" in init(RESET, code=2).err
+    assert "line 7 is no job with times" in init(OTHER_LINES, "--line", 7, code=2).err
+    assert "old, line 2: it is neither" in init(f"{RESET}nonsense", "--line", 1, "--all", code=2).err
+    assert "RECRAWL_URLS_TABLE: it differs" in init(RESET, "--line", 1, code=2, urls_table="other").err
+    assert "Run init on a terminal" in init("@daily yarn reset", "--line", 1, code=2).err
+    crawl.create([0, 1, 2, 3])
+    assert "our defaults do not fit" in init("", code=2).err
     assert not (tmp_path / "new").exists()
-    init("")
-    assert "overwrites no file" in init("", code=2).err
-    shutil.rmtree(tmp_path / "new")
-    crawl.sql("UPDATE pages SET state = 'q' WHERE state = 'later'")
-    assert "Set RECRAWL_URLS_STATUS_SKIPPED" in init("", code=2).err
-    assert not (tmp_path / "new").exists()
+    assert "passed over" in init(f"{RESET}nonsense", "--line", 1).err
+    assert "overwrites no file" in init(RESET, "--line", 1, code=2).err
+
+
+@only("mysql")
+def test_a_number_that_mysql_finds_equal_to_every_word_is_refused(init):
+    line = '''@daily mysql -e "UPDATE pages SET state = 'new' WHERE state = 0"'''
+    assert "finds other rows than its values name" in init(line, "--line", 1, code=2).err
 
 
 @only("sqlite")
-def test_a_crontab_as_people_save_it_gives_the_same_files(crawl, init, tmp_path):
-    text, found = OTHER_LINES + reset_line(crawl), []
+def test_a_crontab_that_is_denied_is_not_taken_for_an_empty_one(crawl, tmp_path):
+    (tmp_path / "crontab").write_text("#!/bin/sh\necho 'You are not allowed to use this program.' >&2; exit 1\n")
+    (tmp_path / "crontab").chmod(0o755)
+    assert "not allowed" in crawl.create([-1]).cli("init", "--dir", tmp_path / "new", code=2, PATH=tmp_path).err
+
+
+@only("sqlite")
+def test_a_crontab_as_people_save_it_gives_the_same_files(init, tmp_path):
+    text, found = OTHER_LINES + RESET, []
     for data in (text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig"), text.strip().encode("utf-16")):
-        init(data)
+        init(data, "--line", 8, "--all")
         found.append({path.name: path.read_bytes() for path in (tmp_path / "new").iterdir()})
         shutil.rmtree(tmp_path / "new")
     assert found[0] == found[1] == found[2]
 
 
-@only("sqlite")
-def test_the_drop_in_is_valid_and_lifts_the_whole_sandbox(init, tmp_path):
-    init("@daily true")
-    unit, text = tmp_path / "recrawl.service", (DEPLOY / "recrawl.service").read_text()
-    unit.write_text(text.replace("/opt/recrawl/bin/recrawl", EXECUTABLE))
-    (tmp_path / "recrawl.service.d").mkdir()
-    drop_in = (tmp_path / "new/recrawl.conf").read_text()
-    (tmp_path / "recrawl.service.d/init.conf").write_text(drop_in)
-    assert "recrawl.service" not in call(program("systemd-analyze", "systemd"), "verify", unit)
-    sandbox = text[text.index("DynamicUser") : text.index("SystemCallErrorNumber")]
-    assert set(re.findall(r"(?m)^(\w+)=", sandbox)) <= set(re.findall(r"(?m)^(\w+)=", drop_in))
+@only("postgres")
+@pytest.mark.parametrize("options", [[], ["--all"]])
+def test_the_unit_is_valid_and_logs_in_as_init_did(init, tmp_path, options):
+    shell = {"PGSSLMODE": "prefer", "PGPASSWORD": SECRET, "LOGNAME": "somebody-else"}
+    init(f"{RESET}@daily true", "--line", 1, *options, **shell)
+    unit = (tmp_path / "new/recrawl.service").read_text()
+    analyze = program("systemd-analyze", "systemd")
+    assert "recrawl.service" not in call(analyze, "verify", tmp_path / "new/recrawl.service").replace(
+        "recrawl.service is marked", ""
+    )
+    assert f"User={getpass.getuser()}\n" in unit and "Environment=PGSSLMODE=prefer\n" in unit
+    assert SECRET not in unit and SECRET in (tmp_path / "new/recrawl.env").read_text()
+    assert ("ProtectSystem=strict" in unit) == (not options)
+    assert call(*re.search("ExecStart=(.*) serve", unit)[1].split(), "--version").startswith("recrawl ")
 
 
 @pytest.mark.parametrize("value", ["plain", "two words", "it's", 'a"b$c`d\\e', 'it\'s "$x" \\n #', "ü"])
@@ -174,50 +301,14 @@ def test_a_value_reads_back_from_the_env_file(tmp_path, value):
 
 
 @pytest.mark.parametrize(
-    ("script", "name", "update"),
+    ("script", "name"),
     [
-        (f"PGPASSWORD={SECRET} timeout 5m nice -n 5 /usr/bin/psql -f x", "psql", None),
-        (f"cd /srv; curl -u me:{SECRET} https://a.example/cron.php > out.sh", "curl", None),
-        (f"PGPASSWORD=`echo {SECRET} | base64 -d` psql -f x", "psql", None),
-        (f"redis-cli -a {SECRET}.sh ping", "redis-cli", None),
-        ("python3 -m scrapy crawl", "python3", None),
-        ("mysql -u db other -e 'UPDATE urls SET visited = 0 WHERE visited = -1'", "mysql", None),
-        ("mysql -h staging db -e 'UPDATE urls SET visited = 0 WHERE visited = -1'", "mysql", None),
-        ("mysql --defaults-file=x db -e 'UPDATE urls SET visited = 0 WHERE visited = -1'", "mysql", None),
-        (
-            "mysql -Ddb -e 'UPDATE urls SET visited = 0 WHERE visited = 3' 2> log",
-            "mysql",
-            ("urls", "visited", "0", "3"),
-        ),
-        (
-            "mysql db --execute='update `urls` set visited=0 where visited in (-1, -2);'",
-            "mysql",
-            ("urls", "visited", "0", "-1,-2"),
-        ),
-        ("mysql db -e 'UPDATE urls SET visited = 0 WHERE visited = -1 AND id > 5'", "mysql", None),
-        ("mysql db -e 'UPDATE urls SET visited = 0 WHERE visited = -1' -e 'DROP TABLE x'", "mysql", None),
+        (f"PGPASSWORD={SECRET} timeout 5m nice -n 5 /usr/bin/psql -f x", "psql"),
+        (f"cd /srv; curl -u me:{SECRET} https://a.example/cron.php > out.sh", "curl"),
+        (f"PGPASSWORD=`echo {SECRET} | base64 -d` psql -f x", "psql"),
+        (f"redis-cli -a {SECRET}.sh ping", "redis-cli"),
+        ("python3 -m scrapy crawl", "python3"),
     ],
 )
-def test_what_a_line_shows(tmp_path, script, name, update):
-    [command] = parse_crontab(f"@daily {script}", UTC, tmp_path).commands
-    assert program_of(command) == name
-    assert plain_update_of(command, DatabaseUrl.parse("mysql://me@localhost/db")) == update
-
-
-@only("sqlite")
-def test_a_line_that_retires_skipped_urls_is_not_the_reset(crawl, init, tmp_path):
-    assert "in place of line 2" in init(reset_line(crawl).replace("'new'", "'dead'") + reset_line(crawl)).out
-    assert "PENDING=new\n" in (tmp_path / "new/recrawl.env").read_text()
-
-
-@only("sqlite")
-def test_the_statuses_of_an_empty_table_come_from_the_line(crawl, init, tmp_path):
-    crawl.sql("DELETE FROM pages")
-    assert "from later to new" in init(reset_line(crawl)).out
-    assert with_its_files(tmp_path, "check")["ok"]
-
-
-@only("sqlite")
-def test_a_reset_line_that_another_follows_stays_in(crawl, init, tmp_path):
-    assert "Line 2 may be the old reset" in init(f"# name: requeue\n{reset_line(crawl)}@after requeue true").out
-    assert with_its_files(tmp_path, "check")["ok"]
+def test_a_lines_program_is_named_without_its_secrets(script, name):
+    assert program_of(script) == name

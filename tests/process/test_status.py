@@ -175,7 +175,7 @@ def test_outcomes_and_a_host_that_is_down_are_shown(crawl):
     assert crawl.report("status")["hosts_down"] == 1 and crawl.report("hosts")["hosts"][0]["state"] == "down"
     held = crawl.report("urls", "--held", "probing")["urls"]
     text = crawl.cli("explain", held[0]["url"]).out
-    assert "waits for its slot" in text and "run reset --host down.example" in text
+    assert "waits for its slot" in text and "run reset --force --host down.example" in text
     assert "No row of down.example has finished since" in text
 
 

@@ -47,10 +47,10 @@ class Screen:
         """The text, however it was wrapped."""
         return " ".join(" ".join(self.lines).split())
 
-    def read_until(self, text=None):
+    def read_until(self, text=None, *, after=0):
         """With no `text`, until the command has ended."""
         deadline = time.monotonic() + 90
-        while text is None or text not in self.raw:
+        while text is None or text not in self.raw[after:]:
             assert select.select([self._ours], [], [], max(0, deadline - time.monotonic()))[0], self.raw
             try:
                 self._received += os.read(self._ours, 1 << 16)

@@ -73,7 +73,7 @@ def test_status_the_gauges_the_messages_and_the_heartbeat_agree(tmp_path, monkey
     started_at = now if name == "crawl" else at(days=-9)
     daemon = DaemonRecord(instance="here", version="1", started_at=started_at, seen_at=now, settings={})
     snapshot = Snapshot([replace(job.new_state(0), **yesterday | stored)], [daemon])
-    view = DaemonView(instance="here", snapshot=snapshot, database=DatabaseView(is_shared=True))
+    view = DaemonView(instance="here", snapshot=snapshot, database=DatabaseView(is_shared=True, has_been_read=True))
     for module in (gauges, alerting):
         monkeypatch.setattr(module, "utc_now", lambda: now)
 

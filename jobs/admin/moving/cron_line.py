@@ -93,10 +93,10 @@ def _read_file(path: Path, found: LineContents, variables: Mapping[str, str]) ->
         source = "\n".join(split_lines(read_text(path))) if path.is_file() else ""
     names = [path.suffix[1:].lower(), *re.findall("[a-z]+", source.partition("\n")[0] * source.startswith("#!"))]
     language = next((key for name in names for key, its_names in _LANGUAGES.items() if name in its_names), None)
-    if not (language and _WRITES.search(source)):
+    if language is None:
         return
     if language == "sql":
-        found.writes.append(source)
+        found.writes += filter(_WRITES.search, [source])
     elif language == "shell":
         _read_commands(simple_commands(source, variables), found, None, variables)
     else:

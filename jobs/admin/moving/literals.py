@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from pygments.lexer import Lexer
-from pygments.token import Comment, String
+from pygments.token import Comment, String, is_token_subtype
 
 from jobs.admin.moving.shell import UNKNOWN
 
@@ -44,8 +44,12 @@ def strings_of(source: str, lexer: Lexer) -> Iterator[str]:
 
 
 def _stretches(source: str, lexer: Lexer) -> Iterator[_Stretch]:
-    tokens = (token for token in lexer.get_tokens(source) if token[0] not in Comment)
-    for are_strings, group in groupby(tokens, lambda token: token[0] in String and token[0] not in String.Regex):
+    tokens = [
+        (is_token_subtype(kind, String) and kind is not String.Regex, value)
+        for kind, value in lexer.get_tokens(source)
+        if not is_token_subtype(kind, Comment)
+    ]
+    for are_strings, group in groupby(tokens, lambda token: token[0]):
         text = "".join(value for _, value in group)
         yield _Stretch(are_strings, text if are_strings else "".join(text.split()))
 

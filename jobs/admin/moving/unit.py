@@ -41,7 +41,8 @@ Environment=PATH=/usr/bin:/bin
 EnvironmentFile=-/etc/environment
 """
 _SANDBOX = """\
-# The daemon reads what its user may read, and writes only here. To run commands from a crontab, delete this paragraph.
+# The daemon may read what its user may, but write only in ReadWritePaths.
+# To run commands from a crontab, delete this paragraph.
 ProtectSystem=strict
 ReadWritePaths={writable}
 CapabilityBoundingSet=CAP_DAC_OVERRIDE
@@ -69,7 +70,6 @@ _FOR_THE_LOGIN = re.compile(r"PG(?!PASSWORD|SSLPASSWORD)[A-Z]+|SSL_CERT_(FILE|DI
 
 def unit_text(env_file: Path, environ: Mapping[str, str], *, runs_commands: bool, sqlite_file: Path | None) -> str:
     variables = {name: value for name, value in environ.items() if _FOR_THE_LOGIN.fullmatch(name)}
-    variables["RECRAWL_STOP_TIMEOUT"] = environ.get("RECRAWL_STOP_TIMEOUT", "1m")
     program = [sys.executable, "-P", "-m", "scheduler", "--env-file", str(env_file)]
     writable = ["/tmp", "/var/tmp", *([str(sqlite_file.resolve().parent)] if sqlite_file else [])]
     return _UNIT.format(

@@ -11,7 +11,7 @@ from config.settings import UrlTableSettings
 from jobs.db.database import LONG_TIMEOUT, Database, retry_on_lock
 from jobs.db.dialect import Column, explain
 from jobs.db.key import Key, KeyIndex
-from jobs.db.table import Table
+from jobs.db.table import Table, split_name
 from jobs.errors import MappingError
 from jobs.queue.tables.host_index import HostIndex
 from jobs.queue.tables.hosts import HostList
@@ -145,7 +145,7 @@ class UrlTable:
     def as_a_statement(self) -> str:
         """Write the single UPDATE that gives the plain reset's result, for a person to read."""
         settings, quote = self._settings, self.database.engine.dialect.identifier_preparer.quote
-        column, skipped = quote(self.status.name), self.statuses.skipped
+        column, skipped = quote(settings.urls_status_column), self.statuses.skipped
         values = [_literal(status) for status in skipped if status is not None]
         tests = [f"{column} IN ({', '.join(values)})" if values[1:] else f"{column} = {values[0]}"] if values else []
         tests += [f"{column} IS NULL"] * (None in skipped)
@@ -153,7 +153,7 @@ class UrlTable:
         if settings.urls_where:
             condition = f"{f'({condition})' if tests[1:] else condition} AND ({settings.urls_where})"
         assignments = filter(None, [settings.urls_set, f"{column} = {_literal(self.statuses.pending)}"])
-        table = ".".join(map(quote, filter(None, [self.table.schema, self.table.name])))
+        table = ".".join(map(quote, filter(None, split_name(settings.urls_table, None))))
         return f"UPDATE {table} SET {', '.join(assignments)} WHERE {condition}"
 
     def count_matching(self) -> int:
