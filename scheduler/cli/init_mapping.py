@@ -99,7 +99,11 @@ class Mapper:
         """Add the URL column and the finished status, which no UPDATE shows. Returns the variables, and remarks."""
         variables, remarks, urls = dict(mapped.variables), [], mapped.urls
         has_urls = self._config(variables).settings.urls_url_sql or urls.table.info.keys() & {"url"}
-        is_missing = {URL_COLUMN: not has_urls, FINISHED: not urls.statuses.knows_visited or urls.count()["other"]}
+        counts = urls.count()
+        is_missing = {
+            URL_COLUMN: not has_urls,
+            FINISHED: "visited" not in counts or counts["other"] > counts["visited"],
+        }
         for name, what in [(URL_COLUMN, "column holds the URL"), (FINISHED, "statuses mean finished")]:
             if name in self._given or not is_missing[name]:
                 continue

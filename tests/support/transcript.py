@@ -53,7 +53,7 @@ class Shell:
             "PATH": f"{Path(EXECUTABLE).parent}:{os.environ['PATH']}",
             "TERM": "xterm",
             # It is about noon in this zone, so none of the page's nightly jobs falls due meanwhile.
-            "TZ": f"Etc/GMT{datetime.now(UTC).hour - 12:+d}",
+            "timezone": f"Etc/GMT{datetime.now(UTC).hour - 12:+d}",
             "metrics_address": f"127.0.0.1:{self._ports[_METRICS_PORT]}",
         }
         self._bash = subprocess.Popen(
