@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jobs.db.key import Key
 from jobs.queue.backlog import Count
-from jobs.queue.forecast import Forecast, HostOutlook, HostRow, JudgedUrl, silent_since
+from jobs.queue.forecast import Forecast, HostOutlook, HostRow, JudgedUrl
 from jobs.queue.policy.rules import Reason
 from jobs.queue.survey import JudgedPage
 from jobs.queue.tables.hosts import Host
@@ -60,6 +60,6 @@ def skipped_urls(forecast: Forecast, *, reason: Reason | None = None, hosts: Seq
                     url.reason,
                     forecast.next_release_at(url, host),
                     url.error or None,
-                    silent_since(host.state),
+                    host.silent_since,
                     forecast.limits(url).rules,
                 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class HostOutlook(NamedTuple):
     if_it_fails: HostState  # with the earliest time from which it may count as silent
     allowance: Allowance | None
     urls: int  # skipped or released, which may compete under its cap
+    silent_since: datetime | None
 
 
 class HostRow(NamedTuple):
@@ -130,6 +131,7 @@ class Forecast:
                 if_it_fails=HostState(silent_since=first_failure),
                 allowance=self.survey.judge.allowance_of(name),
                 urls=skipped.get(name, 0) + noted.pending[name],
+                silent_since=silent_since(state),
             )
         return outlooks
 
@@ -146,21 +148,26 @@ class Forecast:
         """When the URL's hold ends at the latest, if that is a matter of time."""
         if url.reason == "probing":
             return self.next_slot_at(url)
-        return from_ms(max(self._ends_of_holds(url))) if url.reason in ("paused", "cooldown", "backoff") else None
+        return (
+            from_ms(max(self._ends_of_holds(url, self.limits(url))))
+            if url.reason in ("paused", "cooldown", "backoff")
+            else None
+        )
 
     def next_release_at(self, url: JudgedUrl, host: HostOutlook) -> datetime | None:
         """Find the run that releases the URL at the latest, if nothing changes. None if no run will."""
         run = NEVER if url.reason in ("rule", "parked") else self._latest_run(url, host)
-        return from_ms(run) if run < NEVER else None
+        return _time_of_run(run)
 
     def _latest_run(self, url: JudgedUrl, host: HostOutlook) -> int:
-        resets, allowance, cap = self._resets, host.allowance, self.limits(url).max_per_host
+        limits = self.limits(url)
+        resets, allowance, cap = self._resets, host.allowance, limits.max_per_host
         # Under a cap, the URL that has waited longest goes first. So each of the others can go ahead of it only once.
         delay = max(0, host.urls - 1) // cap if cap and url.name else 0
         if url.reason is None and allowance is None and not url.past.failures:  # A URL that becomes due ranks after it.
             return resets.first_from(self._now)
 
-        wait_end, pause_end, cooldown_end = self._ends_of_holds(url)
+        wait_end, pause_end, cooldown_end = self._ends_of_holds(url, limits)
         free_at = max(wait_end, pause_end, cooldown_end)
         if allowance is None:
             is_requeued = self.queue.settings.cooldown_requeue and not cap and free_at == cooldown_end > self._now
@@ -172,9 +179,9 @@ class Forecast:
         after = due_at if due_at > self._now else allowance.slots_since
         return run_of_its_slot(resets, url.crc, host.if_it_fails, after=after, not_before=free_at, delay=delay)
 
-    def _ends_of_holds(self, url: JudgedUrl) -> tuple[int, int, int]:
+    def _ends_of_holds(self, url: JudgedUrl, limits: RetryLimits) -> tuple[int, int, int]:
         """When its backoff, its host's pause and its host's cooldown end. Each is 0 if there is none."""
-        backoff = backoff_end(url.crc, url.past, self.limits(url))
+        backoff = backoff_end(url.crc, url.past, limits)
         if url.reason not in ("paused", "cooldown"):
             return backoff, 0, 0
         host, holds = Host(url.name, url.port), self.survey.holds
@@ -192,8 +199,12 @@ class Forecast:
         """The first reset that may probe a silent host."""
         if not (self.policy.probing and (moment := next_probe(self.policy.probing, state))):
             return None
-        run = self._resets.first_from(moment)
-        return from_ms(run) if run < NEVER else None
+        return _time_of_run(self._resets.first_from(moment))
+
+
+@lru_cache(maxsize=4096)
+def _time_of_run(run: int) -> datetime | None:
+    return from_ms(run) if run < NEVER else None
 
 
 def silent_since(state: HostState) -> datetime | None:

@@ -56,6 +56,6 @@ def run_of_its_slot(resets: RunTimes, crc: int, host: HostState, *, after: int, 
     period = slot_period(host, max(after, not_before))
     while True:
         run = resets.later(resets.first_from(max(next_slot(crc, period, after), not_before)), delay)
-        if slot_period(host, run) == period:
+        assumed, period = period, slot_period(host, run)
+        if period == assumed:
             return run
-        period = slot_period(host, run)

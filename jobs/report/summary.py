@@ -23,11 +23,9 @@ def state_words(host: HostRow) -> str:
     """Say what was seen of a host. One whose URLs fail may be down, or have only dead pages."""
     if host.paused:
         return "paused"
-    return {"up": "finishing", "down": failing_urls(host), "unknown": "-"}[host.state]
-
-
-def failing_urls(host: HostRow) -> str:
-    return f"{counted(host.skipped + host.pending, 'URL')} failing"
+    if host.state == "down":
+        return f"{counted(host.skipped + host.pending, 'URL')} failing"
+    return "finishing" if host.state == "up" else "-"
 
 
 def title(report: Report) -> str:

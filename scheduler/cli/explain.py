@@ -97,6 +97,8 @@ def _explained(row: single_urls.Explanation, connected: Connected, times: Times)
     if row.next_release_at:
         is_next = row.next_release_at == settings.reset_schedule.next_after(times.now)
         sooner = "" if is_next else f", and sooner if {_SOONER[row.reason]}"
+        if sooner and row.reason == "backoff" and row.next_slot_at:
+            sooner += ", or if other rows of its host finish"
         yield f"It is released at {times.in_sentence(row.next_release_at)} at the latest{sooner}."
         if row.reason in ("backoff", "probing") and row.host:
             yield f"To release the host's URLs now: recrawl run reset --force --host {shlex.quote(row.host)}"

@@ -20,7 +20,7 @@ from jobs.queue.backlog import Count
 from jobs.queue.forecast import Forecast, HostRow
 from jobs.queue.policy.rules import REASONS, Reason
 from jobs.queue.tables.hosts import Host
-from jobs.report.summary import failing_urls, state_words
+from jobs.report.summary import state_words
 from scheduler.cli import stdout
 from scheduler.cli.connecting import TO_JUDGE_URLS, connect
 from scheduler.cli.options import (
@@ -84,8 +84,8 @@ def _host_cells(row: HostRow, times: Times) -> Sequence[Cell]:
 
 def _host_note(row: HostRow, times: Times) -> str:
     sentences = list(_error_and_rules(row))
-    if row.silent_since:
-        sentences.append(f"{failing_urls(row)} since {times.in_sentence(row.silent_since)}.")
+    if row.silent_since and not row.paused:
+        sentences.append(f"They have been failing since {times.in_sentence(row.silent_since)}.")
     return " ".join(sentences)
 
 

@@ -48,7 +48,9 @@ Block: TypeAlias = Table | Verbatim | Text | str
 
 
 def styled(value: Cell, style: str = "") -> Text:
-    return value if isinstance(value, Text) else Text("-" if value is None else printable(str(value)), style)
+    if isinstance(value, Text):
+        return value
+    return Text(f"{value:,}" if isinstance(value, int) else "-" if value is None else printable(value), style)
 
 
 def joined(separator: str, *values: Cell) -> Text:

@@ -9,6 +9,7 @@ Rules 2 to 4 are on or off together, and the code and the settings call them `pr
 decided by `Turns` in ../judge.py.
 """
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args
 
@@ -28,8 +29,9 @@ HELD_WORDS: Mapping[str, str] = {
 }
 
 NEWEST_ROWS = 5000  # among which a first fetch counts as a success
-# How long a host has been silent, and the time from one of its URLs' slots to the next.
-_SLOT_PERIODS = ((90 * HOUR, 16 * DAY), (42 * HOUR, 8 * DAY), (18 * HOUR, 4 * DAY), (6 * HOUR, 2 * DAY), (0, DAY))
+# The time from one of a URL's slots to the next. It doubles as its host's silence reaches each of these lengths.
+_SLOT_PERIODS = (DAY, 2 * DAY, 4 * DAY, 8 * DAY, 16 * DAY)
+_SILENCES = (6 * HOUR, 18 * HOUR, 42 * HOUR, 90 * HOUR)
 _SHORTEST_PROBE_WAIT, _LONGEST_PROBE_WAIT = 4 * HOUR, DAY
 
 
@@ -44,8 +46,8 @@ def backoff_end(crc: int, past: Past, limits: RetryLimits) -> int:
 
 def slot_period(host: HostState, now: int) -> int:
     """Rule 2: each URL has a slot once a day, and less often the longer its host has been silent."""
-    silence = max(0, now - host.silent_since) if host.silent_since else 0
-    return next(period for at_least, period in _SLOT_PERIODS if silence >= at_least)
+    silence = now - host.silent_since if host.silent_since else 0
+    return _SLOT_PERIODS[bisect_right(_SILENCES, silence)]
 
 
 def next_slot(crc: int, period: int, after: int) -> int:
