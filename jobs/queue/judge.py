@@ -134,7 +134,7 @@ class Judge:
     def reasons(self, page: UrlPage, pasts: list[Past], *, cooling: HostList, paused: HostList) -> list[Reason | None]:
         """Say the same, and enter the URLs that compete. Such a URL's reason stands if it loses."""
         reasons = self.own_reasons(page, pasts, cooling, paused)
-        if not self.policy.has_turns:
+        if not self.policy.urls_compete:
             return reasons
         allowances = map(self._allowances.get, page.names, repeat(self._usual_allowance))
         limits = self.policy.limits_for_each(page.names, page.errors)

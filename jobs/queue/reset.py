@@ -42,7 +42,7 @@ class Request:
     now: datetime  # by which every URL is judged, and from which their next waits count
     hosts: HostList | None = None  # None for every host
     is_requeue: bool = False  # The cooldown job asks, because these hosts' cooldowns have ended.
-    is_resumed: bool = False  # An earlier try has committed some batches.
+    is_resumed: bool = False  # An earlier try has committed some batches, so this one gives no turns.
     is_forced: bool = False  # by `run reset --force`, which ignores backoff and slots
     is_preview: bool = False  # A listing asks, and `hosts` only says whose URLs it shows.
 

@@ -68,7 +68,7 @@ class RetrySelection:
             yield self._batch(draft)
 
     def batch_again(self, keys: Sequence[Key]) -> Batch:
-        """These URLs have used their hosts' turns already, but a cooldown may have begun since."""
+        """Judge URLs that were put off. They count against their caps already, but a hold may have begun since."""
         return self._batch(_Draft(self._survey.urls.reread(keys)), uses_caps=False)
 
     def _batch(self, draft: _Draft, *, uses_caps: bool = True) -> Batch:

@@ -78,7 +78,7 @@ class Survey:
 
         Under probing or a cap, a URL's fate depends on its host's other URLs. Then all are read before any is given.
         """
-        if not self.judge.policy.has_turns:
+        if not self.judge.policy.urls_compete:
             yield from self._read_and_judge(after, upto)
             return
         if self._spool is None:

@@ -91,7 +91,10 @@ class RunQueue:
         self._advance(None)
 
     def claim(self, job: Job) -> Checkpoint | None:
-        """Do what `enqueue_due` does, and claim the job's run if it is its turn. `end_claim` must follow a claim."""
+        """Do what `enqueue_due` does, and claim the job's run if it is its turn.
+
+        Returns the checkpoint of the new or resumed run, or None if nothing starts. `end_claim` must follow a claim.
+        """
         return self._advance(job)
 
     def claim_by_hand(self, state: State, job: Job, *, only_host: str | None, resumed: int | None) -> Checkpoint:

@@ -127,7 +127,7 @@ class _Sweep:
             for batch in batches:
                 if batch:
                     place = Place(self._progress_to(cursor, batch.last), earlier=under_way[-1] if under_way else None)
-                    under_way.append(threads.submit(self._first_try, batch, place))
+                    under_way.append(threads.submit(self._write_new_batch, batch, place))
                 while len(under_way) >= self._batches_at_once():
                     under_way.popleft().result()
                 if locked_out := self._batches.lasting_lock:
@@ -146,7 +146,7 @@ class _Sweep:
             return 1
         return 1 if table.dialect.has_one_writer else min(_BATCHES_AT_ONCE, max(1, table.database.max_connections - 2))
 
-    def _first_try(self, batch: Batch | Span, place: Place) -> None:
+    def _write_new_batch(self, batch: Batch | Span, place: Place) -> None:
         if isinstance(batch, Span):
             self._ctx.listener.advanced(self._ctx.job, self._batches.write_span(batch, place))
             return
@@ -172,7 +172,7 @@ class _Sweep:
                 if len(keys) > _OVERSIZE * self._pace.size:  # its rows have turned out to be slow to write
                     self._batches.postpone(Batch(keys=keys), Place(Progress(revisited=number)), self._pace.cut(keys))
                     was_work = True
-                elif not self._try_again(number, keys):
+                elif not self._write_postponed(number, keys):
                     was_work = True
                     if len(keys) == 1 and self._most_rows_fail():
                         return False
@@ -191,7 +191,7 @@ class _Sweep:
 
         return sorted(lists, key=rank)
 
-    def _try_again(self, number: int, keys: Sequence[Key]) -> bool:
+    def _write_postponed(self, number: int, keys: Sequence[Key]) -> bool:
         """Returns False if the server refuses the rows."""
         batch, place = self._selection.batch_again(keys), Place(Progress(revisited=number))
         try:

@@ -39,7 +39,7 @@ class Policy:
             max_per_host=settings.retry_max_per_host or 0,
         )
         self.has_caps = bool(self.limits.max_per_host or any(rule.max_per_host for rule in rules))
-        self.has_turns = bool(self.probing or self.has_caps)  # so that a host's URLs compete
+        self.urls_compete = bool(self.probing or self.has_caps)  # so that a host's URLs compete
         self.needs_errors = any(rule.error for rule in rules)
         self._limits_by_rules: dict[tuple[int, ...], RetryLimits] = {(): self.limits}
 

@@ -5,7 +5,7 @@
 3. Success earns more: `earned_turns`. A turn releases a due URL before its slot.
 4. A probe: `next_probe`. A host that has earned no turn may get one as a test.
 
-Rules 2 to 4 are on or off together, and the code and the settings call them `probing`. Which URLs get a host's turns is
+RECRAWL_RETRY_PROBE turns rules 2 to 4 on together, and the code calls them `probing`. Which URLs get a host's turns is
 decided by `Turns` in ../judge.py.
 """
 
