@@ -68,7 +68,7 @@ def init(session: Session, crontab: Path | None, line: int | None, moves_all: bo
         variables |= {_SCHEDULE: reset.schedule.text, _ZONE: str(reset.schedule.zone)}
     zone, settings = settings.timezone, session.load_with(variables).settings
     more = _what_else(contents, old)
-    remarks = [*_about_the_reset(settings, reset, contents, more), *remarks]
+    remarks = [*_about_the_reset(settings, reset, contents, more, has_read_it=old is not None), *remarks]
 
     others = [command for command in found.commands if moves_all and command is not reset]
     moved = list(files.with_names([command for command in others if not command.at_start]))
@@ -181,7 +181,7 @@ def _map(
 
 def _shown(mapped: Mapped) -> list[Block]:
     return [
-        "The reset equals:",
+        f"In the database `{Path(mapped.urls.database.url.database).name}`, the reset equals:",
         f"  {mapped.urls.as_a_statement()}",
         f"That matches {counted(mapped.rows, 'row')} now.",
     ]
@@ -192,19 +192,21 @@ def _what_else(contents: LineContents, old: OldReset | None) -> list[str]:
     programs = contents.other_programs if contents.writes or contents.other_programs[1:] else []
     more = [f"runs {', '.join(dict.fromkeys(programs))}"] if programs else []
     more += ["sends other SQL"] if old and old.has_other_statements else []
-    return [*more, "starts a program or calls a service"] if contents.starts_something else more
+    return [*more, "runs a script that does other things too"] if contents.file_does_more else more
 
 
 def _about_the_reset(
-    settings: Settings, reset: Command | None, contents: LineContents, more: list[str]
+    settings: Settings, reset: Command | None, contents: LineContents, more: list[str], *, has_read_it: bool
 ) -> Iterator[str]:
     if not (schedule := settings.reset_schedule).is_off:
         place = f"in place of line {reset.line}" if reset else "and replaces no line"
         yield f"It runs at `{schedule.text}` ({schedule.zone}), {place}."
     if reset and more:
         yield f"Line {reset.line} does more than reset: it {' and '.join(more)}. recrawl will not do that."
-    elif reset and (contents.file or not contents.writes):
-        yield f"If {outline_of(reset)} does anything beside that statement, recrawl will not do it."
+    if reset and not has_read_it:
+        yield f"That statement does not come from line {reset.line}, whose UPDATE could not be read. Compare the two."
+    elif reset and contents.file:
+        yield f"Only the UPDATE of {contents.file.name} was read. recrawl always runs it, and does no more."
     if settings.state_enabled and not settings.state_schema:
         apart = (
             ""

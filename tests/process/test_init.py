@@ -128,6 +128,9 @@ def test_a_statement_that_a_program_builds_is_refused_even_if_our_defaults_fit(c
     "sql",
     [
         "UPDATE urls SET visited = 0",
+        "UPDATE urls SET visited = 0 WHERE ()",
+        "BEGIN; UPDATE urls SET visited = 0 WHERE visited = -1; ROLLBACK",
+        "db.exec('UPDATE urls SET visited = 0 WHERE visited = -1')",
         "UPDATE urls SET visited = 0 WHERE visited < 0",
         "UPDATE urls SET visited = 0 WHERE visited = -1 LIMIT 100",
         "UPDATE urls SET visited = 0 WHERE visited = -1 AND tries < 5 OR id = 1",
@@ -233,6 +236,9 @@ def test_the_shells_zone_moves_no_line(init, tmp_path):
         (f'sqlite3 x.db "{UPDATE}"; node crawler.js', "runs crawler.js"),
         (f'test -f on && sqlite3 x.db "{UPDATE}"', "runs test"),
         (f'sqlite3 x.db "{UPDATE}; DELETE FROM log"', "sends other SQL"),
+        (f'psql -c "{UPDATE}; SELECT refresh_stats()"', "sends other SQL"),
+        (f'sqlite3 x.db "{UPDATE}" ".backup b.db"', "sends other SQL"),
+        (f'[ -f paused ] || sqlite3 x.db "{UPDATE}"', "runs test"),
     ],
 )
 def test_a_line_that_does_more_is_not_to_be_deleted(init, line, more):
@@ -251,6 +257,9 @@ def test_nothing_is_written_unless_all_is_well_and_nothing_is_overwritten(crawl,
     crawl.create([0, 1, 2, 3])
     assert "our defaults do not fit" in init("", code=2).err
     assert not (tmp_path / "new").exists()
+    crawl.sql("UPDATE urls SET visited = -1")
+    assert "does not come from line 1" in init("@daily yarn reset", "--line", 1).out
+    shutil.rmtree(tmp_path / "new")
     assert "passed over" in init(f"{RESET}nonsense", "--line", 1).err
     assert "overwrites no file" in init(RESET, "--line", 1, code=2).err
 
@@ -307,6 +316,7 @@ def test_a_value_reads_back_from_the_env_file(tmp_path, value):
         (f"cd /srv; curl -u me:{SECRET} https://a.example/cron.php > out.sh", "curl"),
         (f"PGPASSWORD=`echo {SECRET} | base64 -d` psql -f x", "psql"),
         (f"redis-cli -a {SECRET}.sh ping", "redis-cli"),
+        (f"$REDIS_CLI -a {SECRET} ping", "sh"),
         ("python3 -m scrapy crawl", "python3"),
     ],
 )

@@ -43,6 +43,10 @@ PROGRAMS = {  # each file's text, given the statement
         f"#!/bin/sh\nset -e\n# It's nightly.\nPW={SECRET}\nclient -p$PW <<EOF >> log\n{sql};\nEOF\n"
     ),
     "nightly": lambda sql: f'#!/bin/bash\nSQL="{sql}"\nclient --password={SECRET} \\\n  -e "$SQL"\n',
+    "counted.sh": lambda sql: (
+        f'export SQL="{sql}"\necho "Running: $SQL"\nN=$(client -e "$SQL; SELECT ROW_COUNT()")\n'
+        f"AUTH=({SECRET})\nif true; then $NOTIFY --token {SECRET}; fi\n"
+    ),
     "retry.sql": lambda sql: f"-- The password is {SECRET}.\nBEGIN;\n{sql}; /* {SECRET} */\nCOMMIT;\n",
 }
 # These add a condition when they run, so that the text alone would give a wider reset.
@@ -55,6 +59,13 @@ BUILT = {
     "filled.py": lambda sql: f'cursor.execute(f"""{sql} {{more}}""")\n',
     "dot.php": lambda sql: f'<?php $db->exec("{sql}" . $more);\n',
     "filled.php": lambda sql: f'<?php $db->exec("{sql} $more");\n',
+    "inside.php": lambda sql: f'<?php $sql = "{sql}"; $db->exec("$sql AND tries < 2");\n',
+    "bracketed.py": lambda sql: f'sql = ("""{sql}""")\nsql += more()\n',
+    "typed.py": lambda sql: f'sql: str = """{sql}"""\nsql += more()\n',
+    "property.js": lambda sql: f"const Q = {{reset: `{sql}`}}\ndb.exec(Q.reset + more)\n",
+    "builder.js": lambda sql: "knex('urls').where('tries', '<', 2).update({visited: 0})\n",
+    "added.sh": lambda sql: f'SQL="{sql}"\nSQL+=$1\nclient -e "$SQL"\n',
+    "echoed.sh": lambda sql: f'{{\necho "{sql}"\necho "and tries < 2;"\n}} | client\n',
     "filled.sh": lambda sql: f'client -e "{sql} $1"\n',
 }
 

@@ -12,14 +12,15 @@ from jobs.admin.moving.shell import UNKNOWN
 
 _QUOTED = re.compile(r"""(?s)(?P<prefix>[a-zA-Z]{0,2})(?P<quote>\"{3}|'{3}|["'`])(?P<text>.*)(?P=quote)""")
 _HERE_DOCUMENT = re.compile(r"""(?s)<<<(?P<prefix>)(?P<quote>['"]?)(?P<tag>\w+)['"]?\n(?P<text>.*)\n\s*(?P=tag)""")
-_JOINED_BEFORE = re.compile(r"(?:\+=?|\.=?|\?|\|\||\belse|\bor)$")
-_JOINED_AFTER = re.compile(r"[+.%*\[]|if\b")
-_ASSIGNED_TO = re.compile(r"(\w+)=$")
+_JOINED_BEFORE = re.compile(r"(?:\+=?|\.=?|\?|\|\||\belse|\bor)[ (]*$")
+_JOINS = r"\s*(?:[+%*\[]|\.(?!trim\(|strip\())"
+_JOINED_AFTER = re.compile(rf"{_JOINS}|if\b")
+_ASSIGNED_TO = re.compile(r"(\w+) ?(?:: ?\w+ ?=|=>?|:)[ (]*$")
 _FILLS_IN = re.compile(r"\$[{\w]|#\{")
 
 
 class _Stretch(NamedTuple):
-    """A string as it is written, or the code between two strings without its comments and its white space."""
+    """A string as it is written, or the code between two strings without its comments, on one line."""
 
     is_string: bool
     text: str
@@ -34,7 +35,7 @@ def strings_of(source: str, lexer: Lexer) -> Iterator[str]:
             continue
         before = before if text else previous.text
         text += _value(stretch.text, language)
-        if language == "Python" and not following.text.strip("\\") and following is not stretches[-1]:
+        if language == "Python" and not following.text.strip("\\ ") and following is not stretches[-1]:
             continue  # Python joins strings that stand side by side.
         is_a_docstring = language == "Python" and not before.endswith(("(", "=", ",", "[", "+", "return"))
         is_changed = _JOINED_BEFORE.search(before) or _JOINED_AFTER.match(following.text)
@@ -51,16 +52,16 @@ def _stretches(source: str, lexer: Lexer) -> Iterator[_Stretch]:
     ]
     for are_strings, group in groupby(tokens, lambda token: token[0]):
         text = "".join(value for _, value in group)
-        yield _Stretch(are_strings, text if are_strings else "".join(text.split()))
+        yield _Stretch(are_strings, text if are_strings else " ".join(text.split()))
 
 
 def _is_changed_later(before: str, source: str) -> bool:
     """Whether the string goes into a variable to which the program adds, or which it assigns again."""
     if not (assigned := _ASSIGNED_TO.search(before[-200:])):
         return False
-    # `before` has no white space, so a keyword may cling to the name.
-    name = re.sub("^(const|let|var)", "", assigned[1])
-    uses = re.findall(rf"\b{name}\s*(\+|%|\.(?!trim\(|strip\()|=(?![=>]))", source)
+    name = assigned[1]
+    # The assignment itself is one of these uses.
+    uses = re.findall(rf"\b{name}(?:{_JOINS}|\s*[:=](?![=>]))", source)
     return len(uses) > 1
 
 

@@ -46,7 +46,7 @@ def statements_of(texts: Sequence[str], family: Family) -> list[list[Piece]]:
     statements: list[list[Piece]] = []
     for text in texts:
         try:
-            pieces = split(_CLIENTS_OWN_LINE.sub("", text), family)
+            pieces = split(_CLIENTS_OWN_LINE.sub("", text) if "\n" in text else text, family)
         except LineError:
             raise Unreadable(_FILLED_IN if UNKNOWN in text else "a quote in its SQL is never closed") from None
         if any(piece.is_executable_comment for piece in pieces):
@@ -57,16 +57,25 @@ def statements_of(texts: Sequence[str], family: Family) -> list[list[Piece]]:
 
 def read_old_reset(texts: Sequence[str], family: Family) -> OldReset | None:
     """Read the one UPDATE among these texts. None if they have none. Raises Unreadable."""
-    if any(UNKNOWN in text and "update" in text.lower() for text in texts):
+    if any(UNKNOWN in text and re.search(r"(?i)\b(update|set)\b", text) for text in texts):
         raise Unreadable(_FILLED_IN)
     statements = statements_of(texts, family)
     updates = [tokens for tokens in statements if _is_an_update(tokens)]
     if len(updates) > 1:
         raise Unreadable(f"it has {len(updates)} UPDATEs")
+    if any(tokens[0].word == "ROLLBACK" for tokens in statements):
+        raise Unreadable("its SQL has a ROLLBACK")
+    if not updates and any(re.search(r"(?is)\bupdate\b.*\bset\b", text) for text in texts):
+        raise Unreadable("its UPDATE is inside other code")
     if not updates:
         return None
-    others = [tokens for tokens in statements if tokens is not updates[0] and tokens[0].word not in _HARMLESS]
+    others = [tokens for tokens in statements if tokens is not updates[0] and not _is_harmless(tokens)]
     return _read_update(updates[0], family, has_other_statements=bool(others))
+
+
+def _is_harmless(tokens: list[Piece]) -> bool:
+    calls = {token.word for token, following in pairwise(tokens) if following.text == "("}
+    return tokens[0].word in _HARMLESS and calls <= {"COUNT", "ROW_COUNT", "CHANGES", "NOW", "IN"}
 
 
 def _is_an_update(tokens: list[Piece]) -> bool:
@@ -142,7 +151,7 @@ class _Reader:
 
     def take_out_statuses(self, condition: list[Piece], column: str) -> tuple[tuple[Status, ...], str] | None:
         """Find the part of a condition that names this column's values. Returns them, and the rest of the condition."""
-        while condition[0].text == "(" and not outermost(condition):
+        while condition[2:] and condition[0].text == "(" and not outermost(condition):
             condition = condition[1:-1]
         whole, parts = self.parse(condition), split_at("AND", condition)
         if statuses := _statuses_tested(whole, column):
