@@ -2,9 +2,9 @@
 
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import compress, repeat
+from itertools import compress, count, repeat
 from typing import NamedTuple
 
 from jobs.queue.ledger.bulk import temporary_database
@@ -32,9 +32,10 @@ class Contender(NamedTuple):
 # Turns go to the least failed. Under a cap, the URL that has waited longest goes first.
 _RANK = """
     WITH by_turn AS (
-      SELECT *, row_number() OVER (PARTITION BY host ORDER BY failures, released_at, tiebreak) AS place
+      SELECT number, host, turns, room, cap_rule, released_at,
+        row_number() OVER (PARTITION BY host ORDER BY failures, released_at, tiebreak) AS place
       FROM contenders WHERE turns IS NOT NULL
-      UNION ALL SELECT *, 0 FROM contenders WHERE turns IS NULL)
+      UNION ALL SELECT number, host, turns, room, cap_rule, released_at, 0 FROM contenders WHERE turns IS NULL)
     INSERT INTO ranked
     SELECT number, host, turns,
       room IS NULL OR row_number() OVER (PARTITION BY host, cap_rule ORDER BY released_at, number) <= room
@@ -48,7 +49,7 @@ class Turns:
         self._database = temporary_database(self)
         self._database.execute(f"CREATE TABLE contenders ({', '.join(Contender._fields)})")
 
-    def enter(self, contenders: Sequence[Contender]) -> None:
+    def enter(self, contenders: Iterable[Contender]) -> None:
         self._database.executemany("INSERT INTO contenders VALUES (?, ?, ?, ?, ?, ?, ?, ?)", contenders)
 
     def winners(self, numbers: range) -> list[int]:
@@ -136,24 +137,28 @@ class Judge:
         reasons = self.own_reasons(page, pasts, cooling, paused)
         if not self.policy.urls_compete:
             return reasons
-        allowances = map(self._allowances.get, page.names, repeat(self._usual_allowance))
-        limits = self.policy.limits_for_each(page.names, page.errors)
-        contenders = []
-        for place, (name, reason, granted) in enumerate(zip(page.names, reasons, allowances, strict=True)):
-            needs_a_turn = reason == "probing" and granted is not None and granted.turns > 0
-            needs_room = reason is None and name and limits[place].max_per_host
-            if not (needs_a_turn or needs_room):
-                continue
-            past, room = pasts[place], self._room(name, limits[place])
-            turns = granted.turns if granted and needs_a_turn else None
-            tiebreak = pseudo_random(page.url_crcs[place], past.failures)
-            number, cap_rule = self._urls_judged + place, limits[place].cap_rule
-            contenders.append(Contender(number, name, turns, room, cap_rule, past.failures, past.released_at, tiebreak))
-            if turns is None or (room is not None and room <= turns):  # The cap is the tighter limit.
-                reasons[place] = "host_limit"
-        self._turns.enter(contenders)
+        self._turns.enter(self._contenders(page, pasts, reasons))
         self._urls_judged += len(reasons)
         return reasons
+
+    def _contenders(self, page: UrlPage, pasts: list[Past], reasons: list[Reason | None]) -> Iterator[Contender]:
+        """Pick the URLs that need a turn, or room under a cap. Where the cap is the limit, that becomes the reason."""
+        allowances = map(self._allowances.get, page.names, repeat(self._usual_allowance))
+        limits = self.policy.limits_for_each(page.names, page.errors)
+        urls = zip(count(self._urls_judged), page.names, page.url_crcs, pasts, reasons, allowances, limits)
+        for number, name, crc, past, reason, granted, limit in urls:
+            if reason == "probing" and granted and granted.turns:
+                turns = granted.turns
+            elif reason is None and name and limit.max_per_host:
+                turns = None
+            else:
+                continue
+            room = self._room(name, limit) if limit.max_per_host else None
+            failures, _, released_at = past
+            tiebreak = pseudo_random(crc, failures)
+            yield Contender(number, name, turns, room, limit.cap_rule, failures, released_at, tiebreak)
+            if turns is None or (room is not None and room <= turns):
+                reasons[number - self._urls_judged] = "host_limit"
 
     def free_the_winners(self, reasons: list[Reason | None], first: int) -> None:
         """Take the holds off a page's URLs that have won. `first` is how many URLs came before the page."""
@@ -166,10 +171,8 @@ class Judge:
         allowances = zip(names, map(self.allowance_of, names), strict=True)
         return {name: granted.slots_since for name, granted in allowances if granted}
 
-    def _room(self, name: str, limits: RetryLimits) -> int | None:
-        """How many more URLs fit under the cap, if there is one."""
-        if not limits.max_per_host:
-            return None
+    def _room(self, name: str, limits: RetryLimits) -> int:
+        """How many more URLs fit under the cap."""
         return max(0, limits.max_per_host - self._used_of_caps[cap_group(name, limits.cap_rule)])
 
     def _hold(self, page: UrlPage, reasons: list[Reason | None], hosts: HostList, hold: Reason) -> None:

@@ -5,8 +5,8 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import compress
-from operator import not_
+from itertools import compress, repeat
+from operator import is_not, not_
 from typing import NamedTuple
 
 from jobs.db.key import Key
@@ -118,7 +118,7 @@ class Survey:
     def _judged(self, rows: UrlPage, pasts: list[Past]) -> JudgedPage:
         if self.ledger:
             ids = self.ledger.failed_urls.ids(rows.keys)
-            self.seen.add(compress(ids, (past is not NO_PAST for past in pasts)))
+            self.seen.add(compress(ids, map(is_not, pasts, repeat(NO_PAST))))
             # These have failed since the outcomes were noted. The next run notes that, and until then they wait.
             unnoted = self.noted.open_ids.among(ids) if self.noted.open_ids else set()
             if unnoted:
