@@ -13,7 +13,7 @@ from jobs.errors import NotFound
 from jobs.queue.crawl_queue import CrawlQueue
 from jobs.queue.forecast import Forecast, JudgedUrl, silent_since
 from jobs.queue.ledger.bulk import IdSet
-from jobs.queue.ledger.urls import FailedUrls, Release, add_correction, read_releases
+from jobs.queue.ledger.urls import Corrections, FailedUrls, Release, add_correction, read_releases
 from jobs.queue.policy.records import UpOrDown
 from jobs.queue.policy.rules import Reason
 from jobs.queue.tables.hosts import HostList
@@ -29,6 +29,7 @@ class Explanation:
     attempts: int
     last_released_at: datetime | None
     reason: Reason | None = None
+    held_as: str | None = None  # the pause or the cooldown that covers its host, such as *.shop.example
     until: datetime | None = None  # when that hold ends at the latest
     next_release_at: datetime | None = None
     host_state: UpOrDown | None = None  # this field and those after it are None unless the URL is skipped
@@ -73,6 +74,7 @@ def _explained(forecast: Forecast, url: JudgedUrl, state: str) -> Explanation:
         explanation,
         reason=url.reason,
         until=forecast.until(url),
+        held_as=forecast.held_as(url),
         next_release_at=forecast.next_release_at(url, outlook),
         next_slot_at=forecast.next_slot_at(url),
         host_state=host.up_or_down,
@@ -88,7 +90,8 @@ def revive(queue: CrawlQueue, *, named: Sequence[str], hosts: HostList, since: d
     """Forget the failures of the URLs named, or of all that pass both filters. Returns how many URLs that is."""
     urls, state, since_ms = queue.open_urls(), queue.store.for_reading(), to_ms(since) if since else 0
     failed, rows = FailedUrls(state, urls.key), _rows_with(urls, named) if named else None
-    revived = IdSet()
+    revived, corrections = IdSet(), Corrections(state)
+    corrections.read_new()  # A URL that was taken back has not failed.
 
     def stored_failures() -> Iterator[Sequence[int]]:
         if rows:
@@ -100,24 +103,24 @@ def revive(queue: CrawlQueue, *, named: Sequence[str], hosts: HostList, since: d
             elif keys := [key for key in page.values() if key is not None]:
                 yield failed.ids(urls.read(keys).of_hosts(hosts).keys)
 
-    def unnoted_failures(release: Release) -> tuple[list[Key], list[Key]]:
+    def unnoted_failures(row_id: int, release: Release) -> tuple[list[Key], list[Key]]:
         """Find the release's chosen URLs that are skipped, and those whose rows are gone or have been replaced."""
         if release.released_at < since_ms or not urls.key.fits(release.keys[0]):
             return [], []
         names = hosts.covered_names(release.hosts) if hosts else set(release.hosts)
         each_url = zip(release.keys, release.hosts, release.crcs, strict=True)
-        states = urls.states_of(
-            [key for key, name, crc in each_url if name in names and (not rows or crc in rows.url_crcs)]
-        )
-        return list(states.skipped), list(states.gone)
+        keys = [key for key, name, crc in each_url if name in names and (not rows or crc in rows.url_crcs)]
+        states = urls.states_of([key for key in keys if not corrections.of(key, row_id)])
+        skipped = list(states.skipped)
+        return urls.read(skipped).of_hosts(hosts).keys if hosts and skipped else skipped, list(states.gone)
 
     for ids in filter(None, stored_failures()):
         revived.add(ids)
         if not dry_run:
             state.database.write(partial(failed.forget, ids=ids))
     count = len(revived)
-    for _, release in read_releases(state):  # These have failed since the last reset, which has yet to note that.
-        skipped, gone = unnoted_failures(release)
+    for row_id, release in read_releases(state):  # No reset has noted these failures yet.
+        skipped, gone = unnoted_failures(row_id, release)
         ids = failed.ids([*skipped, *(gone if named else ())])
         count += len(ids) - len(revived.among(ids))
         if not dry_run and (skipped or gone):

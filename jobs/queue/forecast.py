@@ -154,6 +154,14 @@ class Forecast:
             else None
         )
 
+    def held_as(self, url: JudgedUrl) -> str | None:
+        """Name the pause or the cooldown that holds the URL, as it was entered."""
+        if url.reason not in ("paused", "cooldown"):
+            return None
+        holds = self.survey.holds
+        entry = (holds.paused if url.reason == "paused" else holds.cooling).entry_for(Host(url.name, url.port))
+        return entry and str(entry)
+
     def next_release_at(self, url: JudgedUrl, host: HostOutlook) -> datetime | None:
         """Find the run that releases the URL at the latest, if nothing changes. None if no run will."""
         run = NEVER if url.reason in ("rule", "parked") else self._latest_run(url, host)

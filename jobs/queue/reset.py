@@ -49,7 +49,7 @@ class Request:
     @property
     def ends_silence(self) -> bool:
         """With `run reset --host`, the operator says that those hosts answer. Their due URLs then go at once."""
-        return self.hosts is not None and not (self.is_requeue or self.is_preview)
+        return self.hosts is not None and not (self.is_requeue or self.is_preview or self.is_forced)
 
     @classmethod
     def of(

@@ -7,6 +7,7 @@ from typing import assert_never
 
 import click
 
+from config.errors import UsageError
 from config.times import utc_now
 from config.wording import counted
 from jobs.admin import single_urls
@@ -58,7 +59,9 @@ def explain(session: Session, url: str) -> None:
     try:  # first as a URL, because some tables store URLs without a scheme
         rows = single_urls.explain(connected.queue, url, now)
     except NotFound:
-        if "/" in url or "*" in url or not (host := host_of_entry(url)):
+        if url.startswith("*."):
+            raise UsageError(f"explain takes one host. For several, use `recrawl urls --host '{url}'`.") from None
+        if "/" in url or not (host := host_of_entry(url)):
             raise
         story = host_story(connected.forecast(now, [host]), host.name)
         data = asdict(story)
@@ -109,14 +112,14 @@ def _explained(row: single_urls.Explanation, connected: Connected, times: Times)
 
 
 def _why_it_is_held(row: single_urls.Explanation, reason: Reason, times: Times) -> list[str]:
-    until, host = "", shlex.quote(row.host or "")
+    until, host = "", shlex.quote(row.held_as or "")
     if row.until:
         until = " for ever" if row.until >= FOR_EVER else f" until {times.in_sentence(row.until)}"
     match reason:
         case "rule":
             return ["is held by a rule that says `release = false`."]
         case "paused":
-            return [f"is held, because {row.host} is paused{until}.", f"To end that: recrawl resume --host {host}"]
+            return [f"is held, because {row.held_as} is paused{until}.", f"To end that: recrawl resume --host {host}"]
         case "parked":
             return [
                 "is parked: it has used up its attempts.",
@@ -124,7 +127,7 @@ def _why_it_is_held(row: single_urls.Explanation, reason: Reason, times: Times) 
                 "use `recrawl revive --all`.",
             ]
         case "cooldown":
-            return [f"is held by a cooldown on {row.host}. It must wait{until}."]
+            return [f"is held by a cooldown on {row.held_as}. It must wait{until}."]
         case "backoff":
             return [f"is held by backoff{until}."]
         case "probing":

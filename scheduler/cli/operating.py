@@ -8,7 +8,7 @@ from datetime import timedelta
 import click
 
 from config.errors import UsageError
-from config.times import parse_duration, utc_now
+from config.times import format_duration, parse_duration, utc_now
 from config.wording import counted
 from jobs.admin.pausing import Coverage, coverage, site_of
 from jobs.catalog import find_job
@@ -75,6 +75,7 @@ def _set_paused(
         urls = queue.verified_urls()
         urls.reader()
         state = connected.assembly.store.for_writing()
+        were_paused = read_paused_hosts(state, now, subdomains=False).ends
         pause_hosts(state, hosts, stored)
         covered = coverage(urls, queue.host_list(hosts))
         paused = read_paused_hosts(state, now, subdomains=queue.settings.cooldown_subdomains)
@@ -87,10 +88,12 @@ def _set_paused(
         }
         subject, arguments = " and ".join(map(str, hosts)), _host_options(map(str, hosts))
         if is_paused:
-            more = list(_about_a_pause(covered, others, arguments))
+            more = list(_about_a_pause(covered, others, arguments, duration))
         else:
-            more = [
-                f"Another pause still covers {host}. `recrawl status` lists it." for host in hosts if host in paused
+            subject = " and ".join(str(host) for host in hosts if host in were_paused) or "nothing"
+            more = [f"{host} had no pause of its own." for host in hosts if host not in were_paused]
+            more += [
+                f"The pause of {entry} still covers {host}." for host in hosts if (entry := paused.entry_for(host))
             ]
     end = Times(session.zone, now).in_sentence(until) if until else f"`recrawl resume {arguments}`"
     news = f"Paused {subject} until {end}." if is_paused else f"Resumed {subject}."
@@ -101,7 +104,9 @@ def _host_options(names: Iterable[str]) -> str:
     return " ".join(f"--host {shlex.quote(name)}" for name in names)
 
 
-def _about_a_pause(covered: Coverage, other_hosts: Sequence[str], arguments: str) -> Iterator[str | Verbatim]:
+def _about_a_pause(
+    covered: Coverage, other_hosts: Sequence[str], arguments: str, duration: timedelta | None
+) -> Iterator[str | Verbatim]:
     yield f"That holds {counted(covered.skipped, 'skipped URL')}."
     yield f"The crawler may still fetch {counted(covered.pending, 'pending URL')}."
     if covered.pending:
@@ -110,7 +115,8 @@ def _about_a_pause(covered: Coverage, other_hosts: Sequence[str], arguments: str
         more = f" and {len(other_hosts) - _HOSTS_NAMED:,} more" if other_hosts[_HOSTS_NAMED:] else ""
         yield f"It does not cover {', '.join(other_hosts[:_HOSTS_NAMED])}{more}. To pause the whole site:"
         entries = sorted({name if name == site_of(name) else f"*.{site_of(name)}" for name in other_hosts})
-        yield Verbatim(f"  recrawl pause {_host_options(entries)}")
+        length = f" --for {format_duration(duration).replace(' ', '')}" if duration else ""
+        yield Verbatim(f"  recrawl pause {_host_options(entries)}{length}")
 
 
 def _consequences(connected: Connected, name: str) -> Iterator[str]:

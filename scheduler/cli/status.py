@@ -118,8 +118,12 @@ def _facts(found: Status, connected: Connected, times: Times) -> Iterator[tuple[
     if found.held and (held := held_text(found.held.held)):
         yield "Held", f"{held} (at the last reset)"
     if reset := found.reset_with_outcomes:
-        yield "Outcomes", f"{outcomes_text(reset.outcomes)} (released {relative(reset.started_at, times.now)})"
-    hosts = {"cooling": found.cooldowns_active, "with no row finished since a failure": found.hosts_down}
+        released = relative(reset.started_at, times.now)
+        yield "Outcomes", f"{outcomes_text(reset.outcomes)} (released {released}, as the last reset saw them)"
+    hosts = {
+        "cooling": found.cooldowns_active,
+        "with no row finished since a failure (at the last reset)": found.hosts_down,
+    }
     if known := [f"{count:,} {state}" for state, count in hosts.items() if count is not None]:
         yield "Hosts", ", ".join(known)
     for host, end in found.paused_hosts.items():

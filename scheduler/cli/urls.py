@@ -51,7 +51,8 @@ def revive(
 ) -> None:
     """Forget URLs' past attempts.
 
-    The next reset then releases them, even if they were parked.
+    They are then neither parked nor in backoff. Under `auto` they still wait for their slots, unless you run
+    `recrawl run reset --force`.
     """
     if bool(named) + bool(hosts or since) + everything != 1:
         raise UsageError("Say which URLs to revive: URL..., or --host and/or --since, or --all.")

@@ -8,6 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from config.times import from_ms
+from jobs.report.making import days_of, make_report
 from jobs.run.health import health_of_jobs
 from jobs.run.listener import Listener
 from jobs.run.registry import set_pause
@@ -88,6 +89,9 @@ def test_an_update_that_was_missed_is_not_made_up_and_that_is_trouble(crawl, tmp
         assert "recrawl run retire" in replica.troubles["retire"]
         assert crawl.statuses() == [-1]
         assert replica.settle(at(29), at(30)).troubles == {}
+        report = make_report(queue.with_rules, days_of(at(-24), at(30)), at(30))
+    assert {job.job: job.missed for job in report.jobs} == {"reset": 0, "retire": 1}
+    assert "late." not in crawl.cli("history", "--job", "retire").out.replace("too late.", "")
 
 
 @only("sqlite")

@@ -85,7 +85,23 @@ def test_a_whole_site_is_paused_and_shows_everywhere(crawl):
     assert crawl.report("run", "reset", "--force")["rows_affected"] == 3
     for command in ("hosts", "report"):
         assert {each["host"] for each in crawl.report(command)["hosts"] if each["paused"]} == set(SHOP[:3])
-    assert "Another pause still covers" in crawl.cli("resume", "--host", "www.shop.example").out
+    said = crawl.cli("resume", "--host", "www.shop.example").out
+    assert "Resumed nothing" in said and "The pause of *.shop.example still covers" in said
+    assert "resume --host '*.shop.example'" in crawl.cli("explain", "https://www.shop.example/2").out
+
+
+@only("sqlite")
+def test_revive_leaves_alone_what_was_taken_back_and_other_ports(crawl):
+    crawl.create(pages("a.example", "b.example", "b.example:8080")).settings["retry"] = "auto"
+    crawl.cli("run", "reset", "--force")
+    crawl.cli("mark", "skipped", "--host", "a.example")
+    crawl.sql("UPDATE urls SET visited = -1")
+    assert crawl.report("revive", "--host", "b.example:8080")["revived"] == 3
+    assert crawl.report("revive", "--all")["revived"] == 3
+
+    crawl.cli("run", "reset", "--force", "--host", "b.example")
+    hosts = {each["host"]: (each["failed_again"], each["state"]) for each in crawl.report("hosts")["hosts"]}
+    assert hosts == {"a.example": (0, "unknown"), "b.example": (6, "down")}
 
 
 @only("sqlite")

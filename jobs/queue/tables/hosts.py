@@ -106,5 +106,11 @@ class HostList:
             return self.names.intersection(names)
         return {name for name in set(names) if not self.names.isdisjoint(_covering_names(name, self._subdomains))}
 
+    def entry_for(self, host: Host) -> Host | None:
+        """Find the entry that covers a host for the longest."""
+        entries = (Host(*entry) for entry in covering(host, self._subdomains) if entry in self.ends)
+        return max(entries, key=self.ends.__getitem__, default=None)
+
     def end_for(self, host: Host) -> datetime | None:
-        return max((self.ends[entry] for entry in covering(host, self._subdomains) if entry in self.ends), default=None)
+        entry = self.entry_for(host)
+        return entry and self.ends[entry]
