@@ -29,7 +29,8 @@ class Contender(NamedTuple):
     tiebreak: float
 
 
-# Turns go to the least failed. Under a cap, the URL that has waited longest goes first.
+# Turns go to the least failed. Under a cap, the URLs that need no turn go first, so that a resumed run, which may give
+# no turns, misses no slot. Then the URL that has waited longest goes first.
 _RANK = """
     WITH by_turn AS (
       SELECT number, host, turns, room, cap_rule, released_at,
@@ -38,7 +39,8 @@ _RANK = """
       UNION ALL SELECT number, host, turns, room, cap_rule, released_at, 0 FROM contenders WHERE turns IS NULL)
     INSERT INTO ranked
     SELECT number, host, turns,
-      room IS NULL OR row_number() OVER (PARTITION BY host, cap_rule ORDER BY released_at, number) <= room
+      room IS NULL
+      OR row_number() OVER (PARTITION BY host, cap_rule ORDER BY turns IS NOT NULL, released_at, number) <= room
     FROM by_turn WHERE place <= COALESCE(turns, 0)"""
 
 

@@ -23,10 +23,12 @@ from tests.support.setups import HOSTS, PENDING, AfterBatches, Killed, World, dr
 
 HOURS_BETWEEN_RESETS = (1, 3, 9, 26, 50)
 RUNS_FOLLOWED = 12
+SEEDS_THAT_FOUND_A_FAULT = (83,)
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(metafunc.config.getoption("--setups")), ids="seed {}".format)
+    seeds = sorted({*range(metafunc.config.getoption("--setups")), *SEEDS_THAT_FOUND_A_FAULT})
+    metafunc.parametrize("seed", seeds, ids="seed {}".format)
 
 
 @pytest.fixture
@@ -211,8 +213,8 @@ def run_whole_and_in_pieces(world, job):
         assert (resumed.counts, resumed.last_try.rows_failed) == (whole.counts, whole.last_try.rows_failed)
     else:
         assert_no_hold_is_broken(world, before, released_when_resumed, Counter())
-        assert slots & released <= released_when_resumed <= slots | released or has_caps(world)
-        assert len(slots) <= len(released_when_resumed) + len(world.refused)
+        assert slots <= released_when_resumed & released
+        assert released_when_resumed <= released or has_caps(world)
         assert examined(resumed) == examined(whole)
     return released, whole
 
