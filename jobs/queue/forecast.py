@@ -13,7 +13,7 @@ from jobs.queue.crawl_queue import CrawlQueue
 from jobs.queue.ledger.ledger import Ledger, Noted
 from jobs.queue.policy.limits import RetryLimits
 from jobs.queue.policy.records import UNKNOWN_HOST, HostState, Past, UpOrDown
-from jobs.queue.policy.rules import Allowance, Reason, backoff_end, next_probe, next_slot
+from jobs.queue.policy.rules import Allowance, Reason, backoff_end, next_probe, next_slot, why_held
 from jobs.queue.release_times import NEVER, RunTimes, run_of_its_slot
 from jobs.queue.reset import Request, prepare_survey
 from jobs.queue.survey import JudgedPage
@@ -125,7 +125,10 @@ class Forecast:
         outlooks = {}
         for name, state in self.host_states(names).items():
             state = state.trusted(self._now)
-            first_failure = state.silent_since or (noted.oldest_pending if name in noted.pending else self._now)
+            # A silence counts from the release that failed, and an older release may still fail.
+            first_failure = min(
+                state.silent_since or self._now, noted.oldest_pending if name in noted.pending else self._now
+            )
             outlooks[name] = HostOutlook(
                 state=state,
                 if_it_fails=HostState(silent_since=first_failure),
@@ -164,8 +167,10 @@ class Forecast:
 
     def next_release_at(self, url: JudgedUrl, host: HostOutlook) -> datetime | None:
         """Find the run that releases the URL at the latest, if nothing changes. None if no run will."""
-        run = NEVER if url.reason in ("rule", "parked") else self._latest_run(url, host)
-        return _time_of_run(run)
+        reason = url.reason
+        if reason == "paused":  # That may hide that it is parked too.
+            reason = why_held(url.crc, url.past, self.limits(url), None, self._now)
+        return None if reason in ("rule", "parked") else _time_of_run(self._latest_run(url, host))
 
     def _latest_run(self, url: JudgedUrl, host: HostOutlook) -> int:
         limits = self.limits(url)

@@ -23,7 +23,7 @@ from tests.support.setups import HOSTS, PENDING, AfterBatches, Killed, World, dr
 
 HOURS_BETWEEN_RESETS = (1, 3, 9, 26, 50)
 RUNS_FOLLOWED = 12
-SEEDS_THAT_FOUND_A_FAULT = (83,)
+SEEDS_THAT_FOUND_A_FAULT = (48, 83, 181)
 
 
 def pytest_generate_tests(metafunc):
@@ -64,6 +64,7 @@ def test_the_reset_does_all_of_its_work(world):
 
 def test_what_recrawl_predicts_comes_true(world):
     if world.setup.key == "none":  # Only the plain reset works on such a table.
+        world.now += timedelta(hours=1)
         check_reset(world)
         return
     chance = world.chance
@@ -128,7 +129,10 @@ def check_release_times(world):
     if has_caps(world):  # Under a cap, a URL that is skipped for the first time goes ahead of the others.
         world.fetch(fails_all=True)
     listed = world.listed()
-    assert all((row.next_release_at is None) == (row.reason in ("rule", "parked")) for row in listed.values())
+    skipped = world.skipped()
+    for n, row in listed.items():
+        may_be_parked_too = row.reason == "paused" and is_true(world, skipped[n], "parked", Counter())
+        assert may_be_parked_too or (row.next_release_at is None) == (row.reason in ("rule", "parked")), row
     promised = {n: row.next_release_at for n, row in listed.items() if row.next_release_at and n not in world.refused}
     for _ in range(RUNS_FOLLOWED):
         world.fetch(fails_all=True)
