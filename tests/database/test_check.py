@@ -104,11 +104,10 @@ def test_rows_in_progress_are_no_reason_to_doubt_the_statuses(crawl):
     ("line", "is_the_reset"),
     [
         ("node reset.js >> /var/log/reset.log 2>&1", True),
-        ("cd /app && npm run reset", True),
-        ("/app/bin/requeue-urls --quiet", True),
+        ("node other.js", False),
         ('mysql crawl -e "UPDATE urls SET visited = 0 WHERE visited = -1"', True),
         ("psql -c 'update public.\"urls\" u set note=null, visited=0 where id > 5 and visited in (-2, -1)'", True),
-        ("mysql crawl%UPDATE `urls` SET `visited`=0 WHERE `visited`<0;", True),
+        ("mysql crawl%UPDATE `urls` SET `visited`=0 WHERE `visited`=-1;", True),
         ('mysql crawl -e "UPDATE sessions SET active = 0 WHERE seen < NOW()" >> /var/log/reset.log', False),
         ('mysql crawl -e "UPDATE urls_archive SET visited = 0 WHERE visited = -1"', False),
         ('mysql crawl -e "UPDATE urls SET visited = 0 WHERE visited = 2"', False),
@@ -117,10 +116,10 @@ def test_rows_in_progress_are_no_reason_to_doubt_the_statuses(crawl):
         ("/app/reset-passwords.sh > /var/log/reset.log", False),
     ],
 )
-def test_only_a_line_like_the_reset_is_taken_for_it(line, is_the_reset):
-    found = crontab.findings(
-        Settings(timezone="UTC"), parse_crontab(f"0 5 * * * {line}\n", UTC, Path("crontab")), EPOCH
-    )
+def test_only_a_line_like_the_reset_is_taken_for_it(line, is_the_reset, tmp_path):
+    (tmp_path / "reset.js").write_text("db.run('UPDATE urls SET visited = 0 WHERE visited = -1')")
+    parsed = parse_crontab(f"HOME={tmp_path}\n0 5 * * * {line}\n", UTC, Path("crontab"))
+    found = crontab.findings(Settings(timezone="UTC"), parsed, "postgresql" if "psql" in line else "mysql", EPOCH)
     assert [finding.level for finding in found] == ["warning"] * is_the_reset
 
 

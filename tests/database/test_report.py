@@ -65,9 +65,9 @@ def test_each_sentence_is_true_of_a_simulated_crawl_though_history_keeps_one_run
         f"recrawl made {released:,} releases.",
         f"Of the {len(delays) + failed:,} whose outcome it saw, {len(delays):,} finished and {failed:,} failed again.",
         f"Half of the finished ones took up to {half} from their first release, and 9 in 10 up to {most}.",
-        f"At its daily peak, the backlog of skipped URLs {'grew' if peaks[-1] > peaks[0] else 'fell'} "
-        f"from {peaks[0]:,} to {peaks[-1]:,}.",
-        f"Of the {skipped.total():,} that are skipped now, {host} has the most: {skipped[host]:,}.",
+        f"The backlog is {skipped.total():,} skipped URLs now. "
+        f"Its daily peak {'grew' if peaks[-1] > peaks[0] else 'fell'} from {peaks[0]:,} to {peaks[-1]:,}.",
+        f"{host} has the most skipped URLs: {skipped[host]:,}.",
     ]
     assert {each.host for each in found.hosts} <= set(skipped)
     assert crawl.value("SELECT COUNT(*) FROM recrawl_runs") == 1

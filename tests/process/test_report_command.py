@@ -90,7 +90,7 @@ def test_the_page_opens_offline_on_a_phone_with_its_charts_and_stored_text_stays
     crawl.cli("report", "--html", tmp_path / "empty.html", urls_table="fresh")
     with opened(program("chromium"), tmp_path / "report.html", width=360, scheme="dark") as (page, complaints):
         bars = [bar.bounding_box() for bar in page.locator("svg rect.rect").all()]
-        assert page.locator("svg").count() == 2 and sum(bar["height"] > 20 for bar in bars) >= 3
+        assert page.locator("svg").count() == 3 and sum(bar["height"] > 20 for bar in bars) >= 3
         assert MARKUP.partition("\x1b")[0] in page.inner_text("body") and page.locator("img").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert complaints == []

@@ -25,6 +25,7 @@ REMOVED = {"learned_limit"}  # as the changelog says
 # These differ too when the two versions have each done the work themselves, or name the newest migration.
 VARYING_BETWEEN_COPIES = {
     "until",
+    "next_release_at",  # It is now the latest time, as the changelog says.
     "paused_until",
     "last_released_at",
     "last_success_at",
@@ -137,9 +138,9 @@ def test_what_the_first_release_stored_opens_whole(crawl):
     assert before["recrawl_host_releases"] and bool(before["recrawl_locked_keys"]) == bool(crawl.server)
     reports = [crawl.report(*command, launcher=old) for command in READING_COMMANDS]
     status, history, parked, *_ = reports
-    for report in reports:  # That release also listed a host of which it would release nothing.
+    for report in reports:  # Thousands of hosts tie with one URL each, and any of them may be among the top ten.
         for name, hosts in report.get("top_hosts", {}).items():
-            report["top_hosts"][name] = {host: count for host, count in hosts.items() if count}
+            report["top_hosts"][name] = {host: count for host, count in hosts.items() if count > 1}
     unfinished, manual = history["runs"]
     assert status["jobs"]["reset"]["paused"] and parked["rows"][0]["reason"] == "parked"
     assert 2 < unfinished["rows_affected"] < URLS.index(REFUSED) and manual["rows_affected"] == 1
