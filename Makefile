@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cluster lint bench bench-speed bench-retries soak simulate constraints
+.PHONY: demo test test-slow test-cluster lint bench bench-speed bench-retries bench-commands soak simulate constraints
 
 demo: .venv/has-postgres
 	@$(BIN)/recrawl demo
