@@ -317,6 +317,7 @@ def test_a_value_reads_back_from_the_env_file(tmp_path, value):
         (f"PGPASSWORD=`echo {SECRET} | base64 -d` psql -f x", "psql"),
         (f"redis-cli -a {SECRET}.sh ping", "redis-cli"),
         (f"$REDIS_CLI -a {SECRET} ping", "sh"),
+        (f"nice $REDIS_CLI -a {SECRET} ping", "sh"),
         ("python3 -m scrapy crawl", "python3"),
     ],
 )

@@ -44,7 +44,7 @@ class SimpleCommand:
         words = iter(self.words)
         program = next(words)
         while _file_name(program) in _WRAPPERS:  # Pass over its options, its numbers and its lock file.
-            program = next((word for word in words if _PATH.fullmatch(word) and not word.endswith(".lock")), "sh")
+            program = next(filter(_may_be_a_program, words), "sh")
         if not _PATH.fullmatch(program):
             return "test" if program in ("[", "[[") else "sh"
         script = _file_name(next((word for word in words if not word.startswith("-")), ""))
@@ -74,6 +74,11 @@ def simple_commands(script: str, variables: Mapping[str, str]) -> list[SimpleCom
         else:
             words.append("".join(_unquoted(token["word"], variables)))
     return [command for command in commands if command.words]
+
+
+def _may_be_a_program(word: str) -> bool:
+    """A variable may name the program too, and the words after it are then its arguments."""
+    return bool(UNKNOWN in word or _PATH.fullmatch(word)) and not word.endswith(".lock")
 
 
 def _file_name(path: str) -> str:
